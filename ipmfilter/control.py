@@ -1,0 +1,67 @@
+"""Control flow and small products that stay cheap under `vmap` and XLA's CPU backend."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+T = TypeVar("T")
+
+# Up to this length a fused multiply and sum beats a library call.
+FUSED_LENGTH = 16
+
+
+@custom_vmap
+def _in_any_run(flag: Array) -> Array:
+    return flag
+
+
+@_in_any_run.def_vmap
+def _reduce_over_runs(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return _in_any_run(jnp.any(flag)), False
+
+
+def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
+    """`lax.cond` that stays a branch under `vmap`, where `cond` would run both sides.
+
+    All runs take `rare` when any needs it, so it must be right for those that do not.
+    """
+    return lax.cond(_in_any_run(needed), rare, usual)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    """Contracts the last axis of `matrix` with `vector`."""
+    if vector.size <= FUSED_LENGTH or matrix.size == vector.size:
+        return jnp.sum(matrix * lax.broadcast(vector, matrix.shape[:-1]), axis=-1)
+    return matrix @ vector
+
+
+def vecmat(vector: Array, matrix: Array) -> Array:
+    if matrix.size <= FUSED_LENGTH**2:
+        return jnp.sum(vector[:, None] * matrix, axis=0)
+    return vector @ matrix
+
+
+def divide(top: Array, bottom: Array, default: Array | float = 0.0) -> Array:
+    """`top / bottom`, or `default` where `bottom` is not positive, with finite gradients."""
+    defined = bottom > 0
+    return jnp.where(defined, top / jnp.where(defined, bottom, 1), default)
+
+
+def root_or_zero(square: Array) -> Array:
+    """A square root whose gradient at zero is zero."""
+    zero = square <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, square)))
+
+
+def saturating_add(counter: Array, amount: Array | int) -> Array:
+    return jnp.minimum(counter, jnp.iinfo(counter.dtype).max - amount).astype(counter.dtype) + (
+        jnp.asarray(amount, counter.dtype)
+    )

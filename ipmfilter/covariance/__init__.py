@@ -1,0 +1,1 @@
+"""Ways to store V. Array maths only: nothing here knows optax or pytrees of parameters."""

@@ -1,0 +1,50 @@
+"""The contract of a covariance form."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
+from jax import Array
+
+from ipmfilter.covariance.rows import Rows, Seen
+
+
+class Form(Protocol):
+    """V = FᵀF, stored in some way, as a `NamedTuple` of arrays.
+
+    Parameters are measured in prior standard deviations, so every form starts at V = I.
+    """
+
+    def whiten(self, vectors: Array) -> Array:
+        """Fh for each h along the last axis."""
+
+    def colour(self, vectors: Array) -> Array:
+        """Fᵀu for each u along the last axis."""
+
+    def variances(self) -> Array:
+        """The diagonal of V."""
+
+    def absorb(self, rows: Rows) -> tuple[Self, Array, Seen]:
+        """Conditions on the rows. Returns the new form and the shift of the mean."""
+
+    def inflate(self, factor: Array) -> Self:
+        """V times a number, or with each parameter's variance times its own factor."""
+
+    def add_variance(self, variance: Array) -> Self:
+        """V + diag(variance)."""
+
+    def add_precision(self, precision: Array) -> Self:
+        """The inverse of V⁻¹ + diag(precision). Entries may be negative."""
+
+
+def times(form: Form, vector: Array) -> Array:
+    """V times a vector."""
+    return form.colour(form.whiten(vector))
+
+
+class Covariance(abc.ABC):
+    """A choice of form: what the `covariance` option takes. Subclasses are frozen dataclasses."""
+
+    @abc.abstractmethod
+    def identity(self, sizes: Sequence[int], dtype: Any) -> Form:
+        """V = I for leaves of the given sizes."""

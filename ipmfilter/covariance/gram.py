@@ -1,0 +1,94 @@
+"""Conditioning on a block of rows at once, through the Cholesky factor of its innovations."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from ipmfilter.control import matvec, root_or_zero, vecmat
+from ipmfilter.covariance.rows import Rows, Seen
+
+
+def cholesky(matrix: Array) -> Array:
+    if matrix.shape[-1] == 1:
+        return jnp.sqrt(matrix)
+    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
+    if len(lower) == 1:
+        return right / lower
+    return solve_triangular(lower, right, lower=True, trans=int(transposed))
+
+
+def gram(vectors: Array) -> Array:
+    if len(vectors) == 1:
+        return jnp.sum(vectors**2).reshape(1, 1)
+    return vectors @ vectors.T
+
+
+def product(square: Array, vectors: Array) -> Array:
+    return square * vectors if len(square) == 1 else square @ vectors
+
+
+def rounding_margin(matrix: Array) -> Array:
+    """A diagonal the size of a Gram matrix's rounding errors, which keeps it definite."""
+    size = len(matrix)
+    return jnp.diag(jnp.abs(jnp.diag(matrix)) * (size - 1) ** 0.5 * 4 * jnp.finfo(matrix.dtype).eps)
+
+
+class Block(NamedTuple):
+    """m = n·k observations, whitened by F and factored."""
+
+    whitened: Array  # (m, d): W, whose rows are Fh
+    amplitude: Array  # (m,): A, the roots of the weights, forgetting included
+    innovations: Array  # (m, m): I + A W Wᵀ A
+    lower: Array  # (m, m): its Cholesky factor L
+    decorrelate: Array  # (m, m): L⁻¹A
+    coefficients: Array  # (m,): the mean shifts by Fᵀ Wᵀ coefficients
+    seen: Seen
+
+    def whitened_shift(self) -> Array:
+        return vecmat(self.coefficients, self.whitened)
+
+    def downdate(self, noise_root: Array) -> Array:
+        """M such that F - Wᵀ M W F is the new root, under noise of the given Cholesky factor."""
+        inner = solve_lower(self.lower + noise_root, self.decorrelate, transposed=True)
+        return self.amplitude[:, None] * inner
+
+
+def factor_block(whitened: Array, rows: Rows, *, largest_gain: float | None = None) -> Block:
+    """Factors rows whose Jacobians, whitened and flattened, are `whitened`.
+
+    Outliers are judged by the predictions made before the block. Observations whose
+    hᵀVh / λ passes `largest_gain` are left out; with no such bound a rounding margin is added.
+    """
+    count, outputs = shape = rows.weight.shape
+    growth = jnp.repeat(rows.growth(), outputs)
+    products = gram(whitened)
+    before = jnp.diag(products)
+    weight = rows.kept_weight(rows.residual, (before * growth).reshape(shape)).ravel()
+    if largest_gain is not None:
+        weight = jnp.where(weight * growth * before <= largest_gain, weight, 0)
+    amplitude = root_or_zero(weight * growth)
+
+    signal = products * jnp.outer(amplitude, amplitude)
+    innovations = signal + jnp.eye(len(signal), dtype=signal.dtype)
+    if largest_gain is None:
+        innovations += rounding_margin(signal)
+    lower = cholesky(innovations)
+    decorrelate = solve_lower(lower, jnp.diag(amplitude))
+    standardised = matvec(decorrelate, rows.residual.ravel())
+
+    # Entry (i, j): how far a unit innovation j moves the later prediction i.
+    influence = jnp.tril(products @ decorrelate.T, -1)
+    moved = correction = matvec(influence, standardised)
+    if outputs > 1:
+        row = jnp.repeat(jnp.arange(count), outputs)
+        correction = matvec(jnp.where(row[:, None] > row[None], influence, 0), standardised)
+    variance = jnp.maximum(before - jnp.sum(influence**2, axis=1), 0) * growth
+    fields = correction, rows.residual.ravel() - moved, variance, weight
+    seen = Seen(*(field.reshape(shape) for field in fields))
+    coefficients = vecmat(standardised, decorrelate)
+    return Block(whitened, amplitude, innovations, lower, decorrelate, coefficients, seen)

@@ -1,0 +1,1 @@
+"""Loops over an optimizer: arrays, streams and sweeps."""

@@ -1,0 +1,140 @@
+"""The compiled loop behind `fit`: epochs of segments of steps."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ipmfilter.layout import PyTree
+from ipmfilter.likelihoods import Likelihood
+from ipmfilter.linearise import Batch, Model, outputs_a_target, with_float_inputs
+from ipmfilter.loops.learners import FilterLearner, Learner, OptaxLearner, Report
+from ipmfilter.options import Options
+from ipmfilter.step import initial_state
+
+# Only a segment's rows are gathered at once, and `grad` stores only a segment's steps.
+_SEGMENT_ROWS = 1024
+
+
+class FitResult(NamedTuple):
+    """What `fit` returns.
+
+    Attributes:
+        params: the learned parameters.
+        state: the optimizer's state, for `posterior` or to resume.
+        predictions: the model's output for each row, made before the row was first learned.
+            In the order of `y`, even when shuffled; with `draws`, in the order drawn.
+        log_evidence: the sum of those predictions' log densities. NaN without a filter.
+        skipped: how many rows of the first epoch were not finite, or had no valid target.
+        history: what `record` returned every `record_every` steps, stacked; or None.
+    """
+
+    params: PyTree
+    state: PyTree
+    predictions: Any
+    log_evidence: Array
+    skipped: Array
+    history: PyTree = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """The settings that shape the compiled program."""
+
+    optimizer: Any  # None for a filter, which travels as its options
+    model: Model
+    likelihood: Likelihood = dataclasses.field(compare=False)
+    likelihood_type: type
+    batch_size: int
+    epochs: int = 1
+    draws: int | None = None
+    record: Callable[[PyTree, PyTree], PyTree] | None = None
+    record_every: int | None = None
+
+
+def visiting_order(key: Array | None, epoch: Array | int, count: int, draws: int | None) -> Array | None:
+    if key is None:
+        return None
+    key = jax.random.fold_in(key, epoch)
+    return jax.random.permutation(key, count) if draws is None else jax.random.randint(key, (draws,), 0, count)
+
+
+@functools.partial(jax.jit, static_argnames="loop")
+def run(loop: Loop, options: Options | None, params: PyTree, state: PyTree, arrays: tuple[PyTree, Array, Array | None], key: Array | None = None, filled: Array | None = None, final: Array | bool = True) -> FitResult:
+    """`arrays` is (x, y, weights). Only their first `filled` rows count, if that is given."""
+    x, y, weights = arrays
+    data = Batch(loop.model, with_float_inputs(loop.model, params, x), y, weights)
+    visits = loop.draws or len(y)
+    learner = _learner(loop, options, params, state, data, visits)
+
+    # A segment ends where a record is due, so it may end with padding.
+    group = learner.step_rows * learner.step_multiple
+    if loop.record_every is None:
+        groups = -(-visits // group)
+        segments = -(-groups // max(1, _SEGMENT_ROWS // group))
+        stride = -(-groups // segments) * group
+    else:
+        stride = min(loop.record_every * loop.batch_size, visits)
+    segments, length = -(-visits // stride), -(-stride // group) * group
+    padded = filled is not None or segments * length > visits
+
+    def epoch(carry: Any, number: Array) -> tuple[Any, tuple[Report, PyTree]]:
+        order = visiting_order(key, number, len(y), loop.draws)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def segment(carry: Any, start: Array) -> tuple[Any, tuple[Report, PyTree]]:
+            places = start + jnp.arange(length)
+            end = jnp.minimum(start + stride, visits if filled is None else filled)
+            indices = jnp.minimum(places, visits - 1)
+            indices = indices if order is None else order[indices]
+            taken = jax.tree.map(lambda leaf: leaf.at[indices].get(mode="promise_in_bounds"), data[1:4])
+            carry, report = learner.segment(carry, Batch(loop.model, *taken, places < end if padded else None))
+            report = report._replace(predictions=report.predictions.reshape(length, -1)[:stride])
+            return carry, (report, None if loop.record is None else loop.record(*learner.view(carry)))
+
+        carry, (report, history) = lax.scan(segment, carry, jnp.arange(segments) * stride)
+        predictions = report.predictions.reshape(segments * stride, -1)[:visits]
+        if order is not None and loop.draws is None:
+            predictions = jnp.zeros_like(predictions).at[order].set(predictions, unique_indices=True)
+        return carry, (Report(predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)), history)
+
+    if loop.epochs == 1:
+        carry, (report, history) = epoch(learner.carry, jnp.int32(0))
+    else:
+        carry, report, history = _several_epochs(epoch, learner, loop.epochs)
+
+    params, state = learner.view(learner.finish(carry, final))
+    output = jax.eval_shape(lambda: loop.model(params, jax.tree.map(lambda leaf: leaf[0], data.x)))
+    classes = outputs_a_target(output, y.shape[1:], loop.likelihood)
+    shape = (visits, *y.shape[1:], classes) if loop.likelihood.has_classes else (visits, *y.shape[1:])
+    return FitResult(params, state, report.predictions.reshape(shape), report.log_evidence, report.skipped, history)
+
+
+def _learner(loop: Loop, options: Options | None, params: PyTree, state: PyTree, data: Batch, visits: int) -> Learner:
+    resumed, batch_size = state is not None, min(loop.batch_size, visits)
+    if options is None:
+        state = state if resumed else loop.optimizer.init(params)
+        return OptaxLearner(loop.optimizer, params, state, data, batch_size, loop.likelihood, resumed=resumed)
+    state = state if resumed else initial_state(options, params)
+    most_rows = min(visits, (loop.record_every or visits) * batch_size)
+    revisits = resumed or loop.epochs > 1
+    return FilterLearner(options, params, state, data, batch_size, most_rows, resumed=resumed, revisits=revisits)
+
+
+def _several_epochs(epoch: Any, learner: Learner, epochs: int) -> tuple[Any, Report, PyTree]:
+    """Keeps the first epoch's report, and every epoch's history."""
+
+    def advance(before: tuple[Any, Report], number: Array) -> tuple[tuple[Any, Report], PyTree]:
+        carry, first = before
+        carry = lax.cond(number > 0, learner.next_epoch, lambda same: same, carry)
+        carry, (report, history) = epoch(carry, number)
+        return (carry, jax.tree.map(lambda a, b: jnp.where(number == 0, a, b), report, first)), history
+
+    epoch = jax.jit(epoch)  # traced once, for its shapes and for the loop
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(epoch, learner.carry, jnp.int32(0))[1][0])
+    (carry, report), history = lax.scan(advance, (learner.carry, blank), jnp.arange(epochs, dtype=jnp.int32))
+    return carry, report, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), history)

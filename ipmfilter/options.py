@@ -1,0 +1,166 @@
+"""The options of a filter, checked once."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ipmfilter.checks import as_array, require, require_count
+from ipmfilter.control import is_traced
+from ipmfilter.covariance.form import Covariance
+from ipmfilter.layout import PyTree
+from ipmfilter.likelihoods import Gaussian, Likelihood
+
+_NUMBERS = "noise_var prior_var prior_cov forgetting process_var outlier_threshold likelihood"
+_STRUCTURE = "name schedule iterations covariance penalty jacobian trainable fading_rows"
+
+# Forgetting may widen V this much between two checks for wind-up.
+_LARGEST_GROWTH = 100.0
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=_NUMBERS.split(), meta_fields=_STRUCTURE.split()
+)
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A pytree whose leaves are the numeric settings, so that new values compile nothing."""
+
+    name: str
+    noise_var: Any
+    schedule: Callable[[Any], Any] | None
+    prior_var: PyTree
+    prior_cov: Any
+    forgetting: Any
+    process_var: PyTree
+    outlier_threshold: Any
+    likelihood: Likelihood
+    iterations: int | None
+    covariance: Covariance | None  # None keeps V fixed
+    penalty: Callable[[PyTree], Any] | None
+    jacobian: str
+    trainable: tuple[tuple[Any, ...], Any]  # flattened, to be hashable
+    fading_rows: int  # the most rows between two checks for wind-up
+
+    @property
+    def is_gaussian(self) -> bool:
+        return isinstance(self.likelihood, Gaussian)
+
+    @property
+    def learns_noise(self) -> bool:
+        return self.is_gaussian and self.noise_var is None and self.schedule is None
+
+    @property
+    def has_prior(self) -> bool:
+        return self.prior_var is not None or self.prior_cov is not None
+
+    def noise_at(self, step: Any) -> jax.Array:
+        return jnp.asarray(self.noise_var if self.schedule is None else self.schedule(step))
+
+
+def checked_options(
+    name: str,
+    *,
+    covariance: Covariance | None,
+    noise_var: Any = None,
+    prior_var: PyTree = None,
+    prior_cov: Any = None,
+    forgetting: Any = None,
+    process_var: PyTree = None,
+    outlier_threshold: Any = None,
+    likelihood: Likelihood | None = None,
+    iterations: int | None = None,
+    penalty: Callable[[PyTree], Any] | None = None,
+    trainable: PyTree = None,
+    jacobian: str = "auto",
+) -> Options:
+    schedule = None
+    if callable(noise_var):
+        schedule, noise_var = noise_var, None
+        require("noise_var", schedule(0), lambda v: v > 0, "a schedule of positive variances")
+    elif noise_var is not None:
+        noise_var = as_array("noise_var", noise_var)
+    require("noise_var", noise_var, lambda v: v > 0, "a positive variance")
+    require("prior_var", prior_var, lambda v: v >= 0, "finite and not negative (or left out)")
+    require("process_var", process_var, lambda v: v >= 0, "a variance, not negative")
+    require("forgetting", forgetting, lambda v: (v > 0) & (v <= 1), "in (0, 1], such as 0.999")
+    require("outlier_threshold", outlier_threshold, lambda v: v > 0, "positive, such as 4")
+    for label, value in ("forgetting", forgetting), ("outlier_threshold", outlier_threshold):
+        if np.ndim(value):
+            raise ValueError(f"`{label}` must be one number; got shape {np.shape(value)}.")
+    if prior_cov is not None:
+        prior_cov = _checked_prior_cov(prior_cov, prior_var)
+
+    likelihood = Gaussian() if likelihood is None else likelihood
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            f"`likelihood` must be bernoulli(), categorical(), poisson() or an instance of your "
+            f"own Likelihood, with the parentheses; got {likelihood!r}."
+        )
+    if not isinstance(likelihood, Gaussian) and (noise_var is not None or schedule is not None):
+        raise ValueError("`noise_var` is for the Gaussian likelihood only. Leave it out.")
+    if likelihood.has_classes and outlier_threshold is not None:
+        raise ValueError("A class label has no standard deviation. Leave out `outlier_threshold`.")
+    if penalty is not None and not callable(penalty):
+        raise TypeError(
+            f"`penalty` must be a function of the parameters; got {penalty!r}. With "
+            "optax.inject_hyperparams, add static_args=('penalty',)."
+        )
+    if jacobian not in ("auto", "forward", "reverse"):
+        raise ValueError(f"`jacobian` must be 'auto', 'forward' or 'reverse'; got {jacobian!r}.")
+
+    flags, structure = jax.tree.flatten(True if trainable is None else trainable)
+    if not all(isinstance(flag, bool | np.bool_) for flag in flags):
+        raise TypeError(f"`trainable` must hold one Python bool a leaf or subtree; got {trainable!r}.")
+
+    fading_rows = 2**20
+    if is_traced(forgetting):
+        fading_rows = 16
+    elif forgetting is not None and float(forgetting) < 1:
+        rows = math.log(_LARGEST_GROWTH) / -math.log(float(forgetting))
+        fading_rows = 2 ** int(math.log2(min(max(rows, 1), 1024)))
+    if process_var is not None and not is_traced(process_var):
+        process_var = process_var if any(map(np.any, jax.tree.leaves(process_var))) else None
+
+    return Options(
+        name=name,
+        noise_var=noise_var,
+        schedule=schedule,
+        prior_var=prior_var,
+        prior_cov=prior_cov,
+        forgetting=forgetting,
+        process_var=process_var,
+        outlier_threshold=outlier_threshold,
+        likelihood=likelihood,
+        iterations=None if iterations is None else require_count("iterations", iterations),
+        covariance=covariance,
+        penalty=penalty,
+        jacobian=jacobian,
+        trainable=(tuple(flags), structure),
+        fading_rows=fading_rows,
+    )
+
+
+def _checked_prior_cov(prior_cov: Any, prior_var: PyTree) -> Any:
+    if prior_var is not None:
+        raise ValueError("Pass `prior_var` or `prior_cov`, not both.")
+    matrix = as_array("prior_cov", prior_cov)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(
+            f"`prior_cov` must be a square matrix; got shape {matrix.shape}. "
+            "For variances alone use `prior_var`."
+        )
+    if not is_traced(matrix):
+        values = np.asarray(matrix, float)
+        scale = np.sqrt(np.abs(np.outer(np.diag(values), np.diag(values))))
+        symmetric = np.all(np.abs(values - values.T) <= 1e-4 * scale) and np.all(scale > 0)
+        if not symmetric or np.linalg.eigvalsh(values / scale)[0] <= 0:
+            raise ValueError(
+                "`prior_cov` must be finite, symmetric and positive definite. "
+                "To hold parameters fixed use `trainable`."
+            )
+    return matrix

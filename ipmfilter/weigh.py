@@ -1,0 +1,165 @@
+"""From a linearised batch to weighted linear rows: gaps, broken rows, noise and units."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ipmfilter import noise, prior
+from ipmfilter.control import divide, matvec, saturating_add
+from ipmfilter.covariance.rows import Rows
+from ipmfilter.epochs import KEPT
+from ipmfilter.likelihoods import Likelihood
+from ipmfilter.linearise import Data, Linearisation
+from ipmfilter.options import Options
+from ipmfilter.plan import Plan
+from ipmfilter.state import FilterState
+
+
+class Clock(NamedTuple):
+    steps: Array  # the count of updates that a schedule is asked at: one, or one a row
+    revisits: Array | None  # how many more rows were seen in an earlier epoch, if any can be
+
+
+class Weighed(NamedTuple):
+    rows: Rows
+    target: Array  # (n, targets a row), zero where not observed
+    importance: Array  # like `target`: what multiplies each log likelihood
+    share: Array | float  # (n, 1): how much of its weight a row gets in this epoch
+    moved: Array | float  # how far a change of prior moved the predictions
+    count: Array | int  # rows that are not padding
+    floor: Array  # the least λ that rounding errors allow
+    log_prob: Array
+
+
+def screen(likelihood: Likelihood, local: Linearisation, data: Data) -> tuple[Array, Array]:
+    """Which targets are observed in sound rows, and which rows are broken."""
+    missing = jnp.isnan(data.target)
+    outputs = jnp.where(missing[..., None], 0, local.outputs)
+    # Squares, since the filter will form them.
+    size = jnp.sum(outputs**2, axis=-1) + jnp.where(missing, 0, data.target) ** 2
+    size += jnp.where(missing, 0, jnp.sum(local.jacobian**2, axis=(-2, -1)))
+    valid = missing | likelihood.is_valid(data.target, local.outputs.shape[-1])
+    sound = jnp.all(valid & jnp.isfinite(size), axis=1)
+    if data.finite_inputs is not None:
+        sound &= data.finite_inputs
+    if data.weights is not None:
+        sound &= jnp.isfinite(data.weights) & (data.weights >= 0)
+    present = True if data.present is None else data.present
+    return (sound & present)[:, None] & ~missing, ~sound & present
+
+
+def as_rows(likelihood: Likelihood, local: Linearisation, target: Array, importance: Array, unit: Array, used: Array | None = None) -> Rows:
+    """Jacobians are zeroed outside `used`, which defaults to the targets of some importance."""
+    count = len(target)
+    observed = (importance > 0)[..., None]
+    outputs = jnp.where(observed, local.outputs, 0)
+    jacobian = jnp.where(observed[..., None] if used is None else used, local.jacobian, 0)
+    if not likelihood.has_classes:
+        outputs, jacobian = outputs[..., 0], jacobian[..., 0, :]
+    jacobian, residual, precision = likelihood.as_gaussian(outputs, target, jacobian)
+    weight = precision * (importance[..., None] if likelihood.has_classes else importance)
+    jacobian = jacobian.reshape(count, -1, len(unit)) * unit[None, None]
+    return Rows(jacobian, residual.reshape(count, -1), weight.reshape(count, -1))
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def weigh(options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, clock: Clock) -> tuple[FilterState, Weighed]:
+    likelihood, dtype = options.likelihood, state.mean.dtype
+    count, targets = data.target.shape
+    observed, broken = screen(likelihood, local, data)
+    importance = observed.astype(dtype)
+    if data.weights is not None:
+        importance = jnp.where(observed, data.weights[:, None], 0)
+        observed = importance > 0
+    target = jnp.where(observed, data.target, 0)
+    outputs = jnp.where(observed[..., None], local.outputs, 0)
+    sizes = (target**2 + (target - outputs[..., 0]) ** 2) / 2
+    slopes = jnp.where(observed[..., None, None], jnp.abs(local.jacobian), 0)
+    present = jnp.ones(count, dtype) if data.present is None else data.present.astype(dtype)
+    arrived = count if data.present is None else jnp.sum(data.present, dtype=jnp.int32)
+
+    state, variance = _noise(options, plan, state, clock, sizes * importance, observed, slopes, arrived)
+    floor = (8 * jnp.finfo(dtype).eps) ** 2 * jnp.max(sizes * importance)
+    importance = divide(importance, variance)
+    before = state.mean
+    state = _default_prior(options, plan, state, slopes, sizes, importance)
+
+    share: Array | float = 1.0
+    if clock.revisits is not None:
+        share = jnp.where(jnp.arange(count) < clock.revisits, 1 - KEPT, 1).astype(dtype)[:, None]
+    importance *= share
+    # Rows without a target still get their prediction.
+    used = jnp.isfinite(local.jacobian) & ~broken[:, None, None, None] if plan.exact else None
+    rows = as_rows(likelihood, local, target, importance, state.prior.unit, used)
+    moved: Array | float = 0.0
+    if plan.prior == "by_feature":
+        moved = matvec(rows.jacobian, divide(state.mean - before, state.prior.unit))
+        rows = rows._replace(residual=rows.residual - moved)
+
+    if options.forgetting is not None:
+        rows = rows._replace(decay=-jnp.log(options.forgetting).astype(dtype) * present)
+    if options.process_var is not None:
+        rows = rows._replace(drifts=present)
+    if options.outlier_threshold is not None:
+        gate = jnp.full((count, targets), options.outlier_threshold**2, dtype) * share
+        if plan.noise == "pooled":
+            gate *= noise.rough_ratio(state.noise, targets)[None]
+        rows = rows._replace(gate=gate)
+
+    log_prob = jnp.zeros((), dtype)
+    if plan.noise == "none":
+        logits = outputs if likelihood.has_classes else outputs[..., 0]
+        log_prob = jnp.sum(importance * likelihood.log_prob(logits, target))
+    state = state._replace(skipped=saturating_add(state.skipped, jnp.sum(broken, dtype=jnp.int32)))
+    return state, Weighed(rows, target, importance, share, moved, arrived, floor, log_prob)
+
+
+def _noise(options: Options, plan: Plan, state: FilterState, clock: Clock, sizes: Array, observed: Array, slopes: Array, arrived: Array | int) -> tuple[FilterState, Array]:
+    """λ for each target, in a shape that broadcasts to (n, targets a row)."""
+    dtype, targets = sizes.dtype, sizes.shape[1]
+    if plan.noise == "none":
+        return state, jnp.ones((), dtype)
+    if plan.noise == "given":
+        steps = jnp.atleast_1d(clock.steps)
+        steps = steps if options.schedule is not None else steps[:1]
+        given = jax.vmap(options.noise_at)(steps).astype(dtype)
+        try:
+            variance = jax.vmap(lambda one: jnp.broadcast_to(one, plan.row_shape))(given)
+        except ValueError:
+            raise ValueError(
+                f"`noise_var` has shape {given.shape[1:]}, but one row's target has shape "
+                f"{plan.row_shape}. Give one number, or one an output; weigh rows with `weights`."
+            ) from None
+        latest = given[jnp.clip(arrived - 1, 0, len(given) - 1)] if len(given) > 1 else given[0]
+        return state._replace(noise=state.noise._replace(variance=latest)), variance.reshape(-1, targets)
+
+    if plan.noise == "running":
+        started = noise.start_running(state.noise, sizes, observed)
+    else:
+        guess = jnp.ones((), dtype)
+        if plan.prior == "given":
+            # Too small a guess is mended by adding prior precision, which is always safe.
+            spread = jnp.max(jnp.sum((slopes * state.prior.unit[None, None, None]) ** 2, axis=-1))
+            guess = 0.01 * jnp.where(jnp.max(sizes) > 0, jnp.max(sizes), spread)
+        started = noise.start_pooled(state.noise, guess, jnp.any(slopes > 0, axis=(0, 2)))
+    return state._replace(noise=started), noise.by_output(started.variance, targets)[None]
+
+
+def _default_prior(options: Options, plan: Plan, state: FilterState, slopes: Array, sizes: Array, importance: Array) -> FilterState:
+    slopes = slopes.reshape(-1, slopes.shape[-1])
+    if plan.prior == "by_leaf":
+        count = jnp.sum(jnp.any(importance > 0, axis=1))
+        return state._replace(prior=prior.calibrate_leaves(options, plan, state.prior, slopes, sizes, count))
+    if plan.prior == "given":
+        return state
+    reach = jnp.max(slopes, axis=0)
+    if options.is_gaussian:
+        least = jnp.min(jnp.where(importance > 0, importance, jnp.max(importance)))
+        reach *= jnp.sqrt(jax.lax.stop_gradient(least))
+    state, costs = prior.follow_features(state, reach, prior.feature_width(options, plan, sizes.dtype))
+    if plan.noise == "pooled":
+        state = state._replace(noise=noise.add_parameter_costs(state.noise, costs))
+    return state
