@@ -63,7 +63,15 @@ def condition(belief: Belief, rows: Rows, drift: Array | None, ceiling: Ceiling,
 
     def quickly(careful: Absorb[Belief], belief: Belief, rows: Rows) -> tuple[Belief, Array, Seen]:
         sound, finish = belief.form.shortcut(rows)
-        return rarely(~sound, lambda: careful(belief, rows), lambda: settle(belief, rows, finish()))
+
+        def slowly() -> tuple[Belief, Array, Seen]:
+            after, shift, seen = careful(belief, rows)
+            if rows.decay is None and uses_lanes(dimension, outputs) and len(rows.weight) > dimension:
+                form, shift = belief.form.absorb_by_qr(rows, seen.weight)
+                after = after._replace(form=form)
+            return after, shift, seen
+
+        return rarely(~sound, slowly, lambda: settle(belief, rows, finish()))
 
     size = best_rows(dimension, outputs, fading_rows)
     return in_chunks(functools.partial(quickly, absorb), size)(belief, rows)

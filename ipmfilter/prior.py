@@ -27,7 +27,6 @@ _JUMP = 2.0
 _INNER_WIDTH = 0.5  # times the leaf's size at the start
 _OUTER_WIDTH = 1.0  # the effect of a leaf that enters linearly, over the targets' size
 _LARGEST_EFFECT = 2.0  # of any one parameter, over the targets' size
-_FLAT_WIDTH = 1e3
 _CALIBRATION_ROWS = 64
 
 
@@ -100,7 +99,7 @@ def feature_width(options: Options, plan: Plan, dtype: Any) -> float:
     if plan.exact:
         # Wide enough to leave no trace in the answer, yet narrow enough that rounding errors
         # in collinear features are not mistaken for information.
-        return float(jnp.finfo(dtype).eps) ** -0.75
+        return float(jnp.finfo(dtype).eps) ** -0.73
     return _APPROXIMATE_WIDTH if options.is_gaussian else _LINK_WIDTH
 
 
@@ -156,7 +155,7 @@ def calibrate_leaves(options: Options, plan: Plan, prior: Prior, jacobian: Array
             unit = _gaussian_units(plan, unit, reach, jnp.where(scale > 0, scale, 1))
         flat = known.is_flat | (plan.determined & (known.rows == 0))
         if plan.determined:
-            wide = _FLAT_WIDTH * jnp.maximum(known.magnitude, divide(scale, reach))
+            wide = float(jnp.finfo(unit.dtype).eps) ** -0.6 * jnp.maximum(known.magnitude, divide(scale, reach))
             unit = jnp.where(flat, wide, unit)
         rows = jnp.where(flat, _CALIBRATION_ROWS, known.rows + jnp.where(scale > 0, count, 0))
         new = unit, Calibration(known.magnitude, reach, scale, rows.astype(jnp.int32), flat)

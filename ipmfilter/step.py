@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ipmfilter import lockout, noise, prior, solver, upkeep
 from ipmfilter.condition import Belief, ceiling_for, condition, discounts
@@ -24,7 +24,7 @@ from ipmfilter.linearise import Linearisation, Problem
 from ipmfilter.options import Options
 from ipmfilter.penalty import initial_surrogate
 from ipmfilter.plan import Plan
-from ipmfilter.state import FilterState
+from ipmfilter.state import FilterState, Noise
 from ipmfilter.weigh import Clock, Weighed, as_rows, weigh
 
 
@@ -110,12 +110,19 @@ def _iterate(plan: Plan, state: FilterState, weighed: Weighed, problem: Problem,
 
         return solver.solve(expand, start, plan.iterations)
 
-    point = solve(importance, jnp.zeros_like(unit))
+    point = jnp.zeros_like(unit)
     if plan.determined and plan.noise == "running":
-        # The residuals at the solution tell λ, which then resets the balance with the prior.
-        there = rows_at(form.colour(point), importance)[1]
-        learned, ratio = noise.learn_determined(state.noise, there, len(unit) * (state.rows == 0), weighed.floor)
-        state, importance = state._replace(noise=learned), importance / ratio[None]
+        # The residuals at a solution tell λ, which resets the balance with the prior.
+        def solve_and_learn(_: int, last: tuple[Array, Array, Noise]) -> tuple[Array, Array, Noise]:
+            point = solve(last[1], last[0])
+            there, fitted = rows_at(form.colour(point), importance)[1], len(unit) * (state.rows == 0)
+            learned, ratio = noise.learn_determined(state.noise, there, fitted, weighed.floor)
+            return point, importance / ratio[None], learned
+
+        start = point, importance, state.noise
+        point, importance, learned = lax.fori_loop(0, 3, solve_and_learn, start)
+        state = state._replace(noise=learned)
+    else:
         point = solve(importance, point)
 
     shift = form.colour(point)

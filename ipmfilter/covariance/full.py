@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import rarely, vecmat
+from ipmfilter.control import rarely, root_or_zero, vecmat
 from ipmfilter.covariance import gram, lanes
 from ipmfilter.covariance.form import Covariance
 from ipmfilter.covariance.reflection import Deferred, Eager, absorb_in_turn, reflect
@@ -72,6 +72,19 @@ class Full(NamedTuple):
         # Both guess the outliers beforehand, and the block leaves out rows of high gain.
         guessed_right = seen.weight == rows.kept_weight(seen.innovation, seen.variance)
         return sound & jnp.all(guessed_right), finish
+
+    def absorb_by_qr(self, rows: Rows, weight: Array) -> tuple["Full", Array]:
+        """The form and shift after many rows, whose order then cannot cost digits.
+
+        Row by row, a wide prior passes through nearly singular states on the way.
+        """
+        dimension = len(self.root)
+        amplitude = root_or_zero(weight).ravel()
+        whitened = self.whiten(rows.jacobian.reshape(-1, dimension)) * amplitude[:, None]
+        identity = jnp.eye(dimension, dtype=amplitude.dtype)
+        basis, upper = jnp.linalg.qr(jnp.concatenate([whitened, identity]))
+        learned = Full(gram.solve_lower(upper.T, self.root))
+        return learned, learned.colour((amplitude * rows.residual.ravel()) @ basis[:-dimension])
 
     def add_variance(self, variance: Array) -> "Full":
         stacked = jnp.concatenate([self.root, jnp.diag(_root_with_gradient(variance))])
