@@ -22,7 +22,9 @@ class Certified(NamedTuple):
 
 
 def read(path: Path) -> Certified:
-    lines = re.findall(r"^\s*[Bb]\d+\s+=?([-+.\deE\s]+)$", "\n".join(path.read_text().splitlines()[:60]), re.M)
+    lines = re.findall(
+        r"^\s*[Bb]\d+\s+=?([-+.\deE\s]+)$", "\n".join(path.read_text().splitlines()[:60]), re.M
+    )
     table = np.array([line.split() for line in lines], float)
     data = np.loadtxt(path, skiprows=60)
     x, y = data[:, 1:], data[:, 0]
@@ -85,6 +87,8 @@ def nonlinear_digits(case: Certified, start: int, **options: Any) -> tuple[float
     """Correct digits of a full-batch `ekf` in the parameters and their standard deviations."""
     optimizer = ipmfilter.ekf(iterations=1000, **options)
     begin = jnp.asarray(case.starts[start - 1])
-    result = ipmfilter.fit(optimizer, MODELS[case.name], begin, case.x, case.y, batch_size=len(case.y))
+    result = ipmfilter.fit(
+        optimizer, MODELS[case.name], begin, case.x, case.y, batch_size=len(case.y)
+    )
     stds = ipmfilter.posterior(result.state, result.params).std()
     return digits(result.params, case.values), digits(stds, case.stds)

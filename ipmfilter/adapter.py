@@ -18,7 +18,6 @@ from ipmfilter.options import Options
 from ipmfilter.plan import make_plan
 from ipmfilter.state import FilterState
 from ipmfilter.step import initial_state, step
-from ipmfilter.weigh import Clock
 
 _BOTH_WAYS = (
     "Call update(None, state, params, predict_fn=f, target=y), "
@@ -36,11 +35,21 @@ def as_transformation(options: Options) -> Filter:
     def init(params: PyTree) -> FilterState:
         return initial_state(options, params)
 
-    def update(updates: PyTree, state: FilterState, params: PyTree = None, **extra: Any) -> tuple[PyTree, FilterState]:
+    def update(
+        updates: PyTree, state: FilterState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, FilterState]:
         if params is None:
             raise ValueError(f"{options.name}() needs `params`. {_BOTH_WAYS}")
         layout = Layout(params, state.mean)
-        problem = read_call(options.name, updates, layout, extra, options.likelihood, options.jacobian, state.noise.variance.shape if not options.learns_noise else ())
+        problem = read_call(
+            options.name,
+            updates,
+            layout,
+            extra,
+            options.likelihood,
+            options.jacobian,
+            state.noise.variance.shape if not options.learns_noise else (),
+        )
         if problem.predict is None and (options.iterations or 1) > 1:
             raise ValueError(
                 "`iterations` relinearises the model, which a loss and its gradient cannot do. "
@@ -48,10 +57,11 @@ def as_transformation(options: Options) -> Filter:
             )
         plan = make_plan(options, state, problem, layout)
         before = layout.current()
-        clock = Clock(state.steps, state.revisits_end - state.rows)
-        state = step(options, plan, state._replace(mean=before), problem, layout, clock).state
+        state = step(options, plan, state._replace(mean=before), problem, layout, state.steps).state
         updates = layout.updates(state.mean - layout.flatten(params))
-        return updates, state._replace(mean=layout.unflatten(state.mean), steps=saturating_add(state.steps, 1))
+        return updates, state._replace(
+            mean=layout.unflatten(state.mean), steps=saturating_add(state.steps, 1)
+        )
 
     transformation = Filter(init, update)
     transformation.options = options
@@ -62,7 +72,15 @@ def passes_model(extra: dict[str, Any]) -> bool:
     return extra.get("predict_fn") is not None or isinstance(extra.get("batch"), Batch)
 
 
-def read_call(name: str, grads: PyTree, layout: Layout, extra: dict[str, Any], likelihood: Likelihood, mode: str = "auto", noise_shape: tuple[int, ...] = ()) -> Problem:
+def read_call(
+    name: str,
+    grads: PyTree,
+    layout: Layout,
+    extra: dict[str, Any],
+    likelihood: Likelihood,
+    mode: str = "auto",
+    noise_shape: tuple[int, ...] = (),
+) -> Problem:
     """The problem that a call of `update` poses. Keywords for other transformations pass by."""
     predict_fn, target, batch = extra.get("predict_fn"), extra.get("target"), extra.get("batch")
     if not passes_model(extra):
@@ -75,7 +93,12 @@ def read_call(name: str, grads: PyTree, layout: Layout, extra: dict[str, Any], l
             "applied to the gradients would be lost. Pass None for the gradients and put such "
             "transformations after the filter, or pass value=loss instead of the model."
         )
-    if any(isinstance(node, optax.MaskedNode) for node in jax.tree.leaves(layout.params, is_leaf=lambda n: isinstance(n, optax.MaskedNode))):
+    if any(
+        isinstance(node, optax.MaskedNode)
+        for node in jax.tree.leaves(
+            layout.params, is_leaf=lambda n: isinstance(n, optax.MaskedNode)
+        )
+    ):
         raise ValueError(
             "optax.partition and optax.masked hide leaves that the model needs. Freeze leaves "
             f"with {name}(trainable=...), or pass gradients and value=loss."
@@ -93,7 +116,9 @@ def read_call(name: str, grads: PyTree, layout: Layout, extra: dict[str, Any], l
     return linearise.from_function(predict_fn, target, one_row, layout, likelihood, mode)
 
 
-def _read_loss(name: str, grads: PyTree, value: Any, layout: Layout, likelihood: Likelihood) -> Problem:
+def _read_loss(
+    name: str, grads: PyTree, value: Any, layout: Layout, likelihood: Likelihood
+) -> Problem:
     if value is None or grads is None:
         raise ValueError(
             f"{name}() needs a model, or gradients with their loss. {_BOTH_WAYS} In a loop that "
@@ -104,7 +129,9 @@ def _read_loss(name: str, grads: PyTree, value: Any, layout: Layout, likelihood:
     if jnp.ndim(value):
         raise ValueError(f"`value` must be one number, the loss; got shape {jnp.shape(value)}.")
     if not isinstance(value, jax.core.Tracer) and value < 0:
-        raise ValueError(f"`value` is {value}, but its square root is the residual. Use a loss that is not negative.")
+        raise ValueError(
+            f"`value` is {value}, but its square root is the residual. Use a loss that is not negative."
+        )
     return linearise.from_loss(grads, value, layout)
 
 
@@ -113,7 +140,9 @@ def checked_batch(batch: Batch, params: PyTree, likelihood: Likelihood) -> Batch
     x, y = as_inputs("x", batch.x), as_array("y", batch.y)
     count = row_count(x)
     if y.shape[:1] != (count,) or not y.size:
-        raise ValueError(f"`x` has {count} rows and `y` has shape {y.shape}. Give one target a row, and at least one row.")
+        raise ValueError(
+            f"`x` has {count} rows and `y` has shape {y.shape}. Give one target a row, and at least one row."
+        )
     weights = None if batch.weights is None else as_array("weights", batch.weights)
     if weights is not None and weights.shape != (count,):
         raise ValueError(f"`weights` must have shape ({count},), one a row; got {weights.shape}.")
@@ -121,7 +150,9 @@ def checked_batch(batch: Batch, params: PyTree, likelihood: Likelihood) -> Batch
     if type(likelihood).is_valid is not Likelihood.is_valid:
         row = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), x)
         output = jax.eval_shape(lambda: batch.model(params, row))
-        linearise.check_targets(y, linearise.outputs_a_target(output, y.shape[1:], likelihood), likelihood)
+        linearise.check_targets(
+            y, linearise.outputs_a_target(output, y.shape[1:], likelihood), likelihood
+        )
     return batch._replace(x=x, y=y, weights=weights)
 
 
@@ -138,4 +169,6 @@ def _read_batch(batch: Batch, layout: Layout, likelihood: Likelihood, mode: str)
     batch = checked_batch(batch, layout.params, likelihood)
     batch = batch._replace(x=linearise.with_float_inputs(batch.model, layout.params, batch.x))
     inputs, data = batch_data(batch, layout.dtype)
-    return linearise.from_rows(batch.model, inputs, data, batch.y.shape[1:], layout, likelihood, mode)
+    return linearise.from_rows(
+        batch.model, inputs, data, batch.y.shape[1:], layout, likelihood, mode
+    )

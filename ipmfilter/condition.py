@@ -33,11 +33,15 @@ def ceiling_for(exact: bool) -> Ceiling:
     return Ceiling(1e6, 1e4) if exact else Ceiling(16.0, 1.0)
 
 
-def condition(belief: Belief, rows: Rows, drift: Array | None, ceiling: Ceiling, fading_rows: int) -> tuple[Belief, Array, Seen]:
+def condition(
+    belief: Belief, rows: Rows, drift: Array | None, ceiling: Ceiling, fading_rows: int
+) -> tuple[Belief, Array, Seen]:
     """Returns the new belief, the shift of the mean, and how each observation looked."""
     _, outputs, dimension = rows.jacobian.shape
 
-    def settle(belief: Belief, rows: Rows, absorbed: tuple[Any, Array, Seen]) -> tuple[Belief, Array, Seen]:
+    def settle(
+        belief: Belief, rows: Rows, absorbed: tuple[Any, Array, Seen]
+    ) -> tuple[Belief, Array, Seen]:
         form, shift, seen = absorbed
         if belief.energy is None:
             return Belief(form, None), shift, seen
@@ -66,7 +70,11 @@ def condition(belief: Belief, rows: Rows, drift: Array | None, ceiling: Ceiling,
 
         def slowly() -> tuple[Belief, Array, Seen]:
             after, shift, seen = careful(belief, rows)
-            if rows.decay is None and uses_lanes(dimension, outputs) and len(rows.weight) > dimension:
+            if (
+                rows.decay is None
+                and uses_lanes(dimension, outputs)
+                and len(rows.weight) > dimension
+            ):
                 form, shift = belief.form.absorb_by_qr(rows, seen.weight)
                 after = after._replace(form=form)
             return after, shift, seen
@@ -111,7 +119,9 @@ def stop_windup(belief: Belief, ceiling: Ceiling) -> Belief:
         # Those close to the ceiling go along, so that this runs seldom.
         high = wound_up & (excess > depth**-0.5)
         dead = variances * energy < 1
-        scaled = form.inflate(jnp.where(high & dead, divide(jnp.ones_like(excess), excess * depth), 1))
+        scaled = form.inflate(
+            jnp.where(high & dead, divide(jnp.ones_like(excess), excess * depth), 1)
+        )
         amplitude = root_or_zero(jnp.where(high & ~dead, least_precision * depth, 0))
         return pin(scaled, lax.stop_gradient(amplitude), jnp.zeros_like(energy))[0]
 

@@ -29,6 +29,8 @@ def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
 
     All runs take `rare` when any needs it, so it must be right for those that do not.
     """
+    if not is_traced(needed):
+        return rare() if needed else usual()
     return lax.cond(_in_any_run(needed), rare, usual)
 
 

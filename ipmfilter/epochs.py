@@ -1,9 +1,12 @@
 """Passing over the same rows again without counting them again.
 
-Between epochs the data's share of the belief is scaled by `KEPT`. In the next epoch each row
-has weight 1 - `KEPT`. So every row weighs exactly 1 at the end of each epoch, and a stale
+Between epochs the data's share of the belief is scaled by a factor ρ. In the next epoch each
+row has weight 1 - ρ. So every row weighs exactly 1 at the end of each epoch, and a stale
 linearisation fades geometrically.
 """
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +19,20 @@ from ipmfilter.covariance.fixed import Fixed
 from ipmfilter.covariance.form import times
 from ipmfilter.covariance.full import Full
 from ipmfilter.layout import Layout, PyTree
-from ipmfilter.likelihoods import Gaussian
-from ipmfilter.state import FilterState, map_filter_states, only_filter_state
+from ipmfilter.state import Epoch, FilterState, map_filter_states, only_filter_state
 
-KEPT = 0.3
 # How far one epoch may move a default prior's precision.
 _LARGEST_CHANGE = 4.0
-_LINK_SLACK = 30.0
+
+
+def kept_after(epochs: Array) -> Array:
+    """ρ. It grows, so that early passes are soon forgotten and late ones average out."""
+    return epochs / (epochs + 6)
+
+
+def first_epoch(dtype: Any) -> Epoch:
+    number, start, end = (jnp.zeros((), jnp.int32) for _ in range(3))
+    return Epoch(number, start, end, jnp.ones((), dtype))
 
 
 def next_epoch(state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -49,65 +59,77 @@ def restart(state: PyTree, params: PyTree, start: FilterState | None) -> tuple[P
     return map_filter_states(lambda _: new, state), layout.params_at(flat.mean)
 
 
-@jax.jit(static_argnames="sizes")
+@functools.partial(jax.jit, static_argnames="sizes")
 @jax.default_matmul_precision("highest")
-def begin_epoch(state: FilterState, start: FilterState | None, sizes: tuple[int, ...]) -> FilterState:
+def begin_epoch(
+    state: FilterState, start: FilterState | None, sizes: tuple[int, ...]
+) -> FilterState:
     if isinstance(state.covariance, Fixed):
         return state
-    began = state.epoch_start
+    began, number = state.epoch.start, state.epoch.number + 1
+    kept = kept_after(number.astype(state.mean.dtype))
+    fresh = functools.partial(_toward_prior, state, kept, sizes)
     if start is None:
-        state = _toward_prior(state, sizes)
+        new = fresh()
     else:
         began = jnp.maximum(began, start.rows)
-        state = lax.cond(start.rows > 0, lambda: _toward(state, start), lambda: _toward_prior(state, sizes))
-    return state._replace(
-        epoch_start=jnp.copy(state.rows), revisits_end=saturating_add(state.rows, state.rows - began)
-    )
+        new = lax.cond(start.rows > 0, lambda: _toward(state, kept, start), fresh)
+    end = saturating_add(state.rows, state.rows - began)
+    new = new._replace(epoch=Epoch(number, jnp.copy(state.rows), end, 1 - kept))
+    # Called before any row, as at the top of a loop, it changes nothing.
+    return jax.tree.map(functools.partial(jnp.where, state.rows > began), new, state)
 
 
-def _discounted(state: FilterState) -> FilterState:
+def _discounted(state: FilterState, kept: Array) -> FilterState:
     scaled = jax.tree.map(
-        lambda array: array * KEPT,
+        lambda array: array * kept,
         (state.noise.totals, state.noise.remainder, state.energy, state.surrogate),
     )
     totals, remainder, energy, surrogate = scaled
     return state._replace(
-        covariance=state.covariance.inflate(jnp.asarray(1 / KEPT, state.mean.dtype)),
+        covariance=state.covariance.inflate(1 / kept),
         noise=state.noise._replace(totals=totals, remainder=remainder),
         energy=energy,
         surrogate=surrogate,
     )
 
 
-def _toward_prior(state: FilterState, sizes: tuple[int, ...]) -> FilterState:
+def _toward_prior(state: FilterState, kept: Array, sizes: tuple[int, ...]) -> FilterState:
     known = state.prior
     precision = known.precision
     if known.calibration is not None:
-        precision = jnp.where(known.calibration.is_flat, precision, _likeliest_precision(state, sizes))
+        slack = known.calibration.slack
+        change = jnp.maximum(slack, _LARGEST_CHANGE)
+        wanted = divide(_likeliest_precision(state, sizes), slack, precision)
+        precision = jnp.clip(wanted, precision / change, precision * change)
     held = known.held * precision / known.precision
-    amount = held - KEPT * known.faded * known.held
-    state = _pulled(_discounted(state), prior.offset(state), amount, known.dense)
+    amount = held - kept * known.faded * known.held
+    state = _pulled(_discounted(state, kept), prior.offset(state), amount, known.dense)
     faded = jnp.ones_like(known.faded)
     return state._replace(prior=known._replace(precision=precision, held=held, faded=faded))
 
 
-def _toward(state: FilterState, start: FilterState) -> FilterState:
+def _toward(state: FilterState, kept: Array, start: FilterState) -> FilterState:
     """What was known at `start` plays the prior's part, so that older data keeps its weight."""
     unit = state.prior.unit
-    then = start.covariance.inflate(jnp.where(start.prior.unit > 0, divide(start.prior.unit, unit, 1), 1) ** 2)
+    then = start.covariance.inflate(
+        jnp.where(start.prior.unit > 0, divide(start.prior.unit, unit, 1), 1) ** 2
+    )
     away = divide(state.mean - start.mean, unit)
     if isinstance(then, Full):
-        new = _pulled(_discounted(state), away, jnp.full_like(unit, 1 - KEPT), then)
+        new = _pulled(_discounted(state, kept), away, jnp.full_like(unit, 1 - kept), then)
     else:
-        new = _pulled(_discounted(state), away, (1 - KEPT) / then.variances(), None)
+        new = _pulled(_discounted(state, kept), away, (1 - kept) / then.variances(), None)
     totals, surrogate = jax.tree.map(
-        lambda now, earlier: now + (1 - KEPT) * earlier,
+        lambda now, earlier: now + (1 - kept) * earlier,
         (new.noise.totals, new.surrogate),
         (start.noise.totals, start.surrogate),
     )
-    held = KEPT * state.prior.held + (1 - KEPT) * start.prior.held
+    held = kept * state.prior.held + (1 - kept) * start.prior.held
     return new._replace(
-        noise=new.noise._replace(totals=totals), surrogate=surrogate, prior=new.prior._replace(held=held)
+        noise=new.noise._replace(totals=totals),
+        surrogate=surrogate,
+        prior=new.prior._replace(held=held),
     )
 
 
@@ -135,7 +157,6 @@ def _likeliest_precision(state: FilterState, sizes: tuple[int, ...]) -> Array:
     moved = prior.offset(state) ** 2
     bounds = np.cumsum(sizes)[:-1]
     leaves = zip(jnp.split(resolved, bounds), jnp.split(moved, bounds), strict=True)
-    best = jnp.concatenate([jnp.full_like(r, (jnp.sum(r) + 1) / (jnp.sum(m) + 1)) for r, m in leaves])
-    if not isinstance(state.likelihood, Gaussian):
-        best = best / _LINK_SLACK
-    return jnp.clip(best, known.precision / _LARGEST_CHANGE, known.precision * _LARGEST_CHANGE)
+    return jnp.concatenate(
+        [jnp.full_like(r, (jnp.sum(r) + 1) / (jnp.sum(m) + 1)) for r, m in leaves]
+    )

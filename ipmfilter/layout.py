@@ -43,7 +43,9 @@ def trainable_part(params: PyTree, trainable: PyTree = True) -> PyTree:
     flags = expand_prefix("trainable", trainable, params)
     chosen = jax.tree.map_with_path(select, params, flags)
     if not sum(leaf.size for leaf in jax.tree.leaves(chosen)):
-        raise ValueError("There is nothing to learn: `params` is empty, or `trainable` is all False.")
+        raise ValueError(
+            "There is nothing to learn: `params` is empty, or `trainable` is all False."
+        )
     wide = any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(chosen))
     return jax.tree.map(lambda leaf: leaf.astype(jnp.float64 if wide else jnp.float32), chosen)
 
@@ -75,7 +77,9 @@ class Layout:
         def apply(kept: Array | None, leaf: Any) -> Any:
             return frozen(leaf) if kept is None else function(kept, leaf)
 
-        return jax.tree.map(apply, self.mean if tree is None else tree, self.params, is_leaf=is_none)
+        return jax.tree.map(
+            apply, self.mean if tree is None else tree, self.params, is_leaf=is_none
+        )
 
     def current(self) -> Array:
         """θ, flat. The parameters decide; the state adds only digits that their dtype lacks."""
@@ -94,13 +98,20 @@ class Layout:
         """The trainable leaves of a tree like `params`, broadcast to their shapes."""
 
         def pick(kept: Array | None, leaf: Any) -> Array | None:
-            return kept if kept is None else jnp.broadcast_to(jnp.asarray(leaf, kept.dtype), kept.shape)
+            return (
+                kept
+                if kept is None
+                else jnp.broadcast_to(jnp.asarray(leaf, kept.dtype), kept.shape)
+            )
 
         return ravel_pytree(jax.tree.map(pick, self.mean, tree, is_leaf=is_none))[0]
 
     def trainable_positions(self) -> np.ndarray:
         """Where the trainable parameters lie among all of them, in `ravel_pytree` order."""
-        flags = self._map(lambda kept, _: np.ones(kept.size, bool), frozen=lambda tree: jax.tree.map(lambda leaf: np.zeros(np.size(leaf), bool), tree))
+        flags = self._map(
+            lambda kept, _: np.ones(kept.size, bool),
+            frozen=lambda tree: jax.tree.map(lambda leaf: np.zeros(np.size(leaf), bool), tree),
+        )
         return np.flatnonzero(np.concatenate(jax.tree.leaves(flags)))
 
     def params_at(self, flat: Array) -> PyTree:

@@ -31,8 +31,6 @@ class Likelihood(_NoFields):
 
     #: Whether outputs have one more axis than targets.
     has_classes = False
-    #: `ekf`'s default number of inner steps.
-    iterations = 20
     #: The valid targets, in words.
     support = "finite"
 
@@ -52,7 +50,9 @@ class Likelihood(_NoFields):
         """Which targets can occur."""
         return jnp.isfinite(target)
 
-    def as_gaussian(self, output: Array, target: Array, jacobian: Array) -> tuple[Array, Array, Array]:
+    def as_gaussian(
+        self, output: Array, target: Array, jacobian: Array
+    ) -> tuple[Array, Array, Array]:
         """Jacobian, residual and precision of a Gaussian with this slope and curvature."""
         slope = jax.grad(lambda point: jnp.sum(self.log_prob(point, target)))
         score, bend = jax.jvp(slope, (output,), (jnp.ones_like(output),))
@@ -74,20 +74,19 @@ class Likelihood(_NoFields):
 class Gaussian(Likelihood):
     """Unit variance: the filter divides by λ."""
 
-    iterations = 1
-
     def log_prob(self, output: Array, target: Array) -> Array:
         return -0.5 * self.loss(output, target)
 
     def loss(self, output: Array, target: Array) -> Array:
         return optax.squared_error(output, target)
 
-    def as_gaussian(self, output: Array, target: Array, jacobian: Array) -> tuple[Array, Array, Array]:
+    def as_gaussian(
+        self, output: Array, target: Array, jacobian: Array
+    ) -> tuple[Array, Array, Array]:
         return jacobian, target - output, jnp.ones_like(output)
 
 
 class Bernoulli(Likelihood):
-    iterations = 1
     support = "between 0 and 1 (map labels of -1 to 0)"
 
     def log_prob(self, output: Array, target: Array) -> Array:
@@ -99,7 +98,9 @@ class Bernoulli(Likelihood):
     def is_valid(self, target: Array, classes: int) -> Array:
         return (target >= 0) & (target <= 1)
 
-    def as_gaussian(self, output: Array, target: Array, jacobian: Array) -> tuple[Array, Array, Array]:
+    def as_gaussian(
+        self, output: Array, target: Array, jacobian: Array
+    ) -> tuple[Array, Array, Array]:
         chance, variance = self.moments(output)
         precision = jnp.maximum(variance, _LEAST_CURVATURE)
         return jacobian, (target - chance) / precision, precision
@@ -120,7 +121,6 @@ class Poisson(Likelihood):
 
 class Categorical(Likelihood):
     has_classes = True
-    iterations = 1
     support = "whole numbers from 0 to the number of logits minus 1"
 
     def log_prob(self, output: Array, target: Array) -> Array:
@@ -133,7 +133,9 @@ class Categorical(Likelihood):
     def is_valid(self, target: Array, classes: int) -> Array:
         return (target >= 0) & (target < classes) & (target % 1 == 0)
 
-    def as_gaussian(self, output: Array, target: Array, jacobian: Array) -> tuple[Array, Array, Array]:
+    def as_gaussian(
+        self, output: Array, target: Array, jacobian: Array
+    ) -> tuple[Array, Array, Array]:
         # The singular curvature diag(p) - ppᵀ is Σ p_c (e_c - p)(e_c - p)ᵀ: one row a class.
         chance = jax.nn.softmax(output)
         centred = jacobian - jnp.sum(chance[..., None] * jacobian, axis=-2, keepdims=True)

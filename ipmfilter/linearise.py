@@ -71,7 +71,9 @@ def outputs_a_target(output: Any, target_shape: tuple[int, ...], likelihood: Lik
         *shape, classes = shape
     fits = [n for n in shape if n != 1] == [n for n in target_shape if n != 1]
     if not fits or (likelihood.has_classes and classes < 2):
-        wanted = " plus a last axis of logits (pass integer labels)" if likelihood.has_classes else ""
+        wanted = (
+            " plus a last axis of logits (pass integer labels)" if likelihood.has_classes else ""
+        )
         raise ValueError(
             f"The prediction has shape {output.shape} and the target has shape {target_shape}. "
             f"The prediction must have the target's shape{wanted}: reshape one of them."
@@ -110,7 +112,9 @@ def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             continue
         trial = [*leaves[:index], jnp.asarray(leaf, float), *leaves[index + 1 :]]
-        row = structure.unflatten([jax.ShapeDtypeStruct(part.shape[1:], part.dtype) for part in trial])
+        row = structure.unflatten(
+            [jax.ShapeDtypeStruct(part.shape[1:], part.dtype) for part in trial]
+        )
         try:
             with warnings.catch_warnings(action="error"):
                 jax.eval_shape(lambda row: model(params, row), row)
@@ -155,10 +159,14 @@ def _unrounded(value: Array, jacobian: Array, flat: Array, layout: Layout) -> Ar
     """The value at θ itself, where the model saw it in a narrower dtype."""
     if not layout.rounds:
         return value
-    return value + matvec(jacobian, lax.stop_gradient(flat - layout.flatten(layout.params_at(flat))))
+    return value + matvec(
+        jacobian, lax.stop_gradient(flat - layout.flatten(layout.params_at(flat)))
+    )
 
 
-def row_jacobian(model: Model, example: PyTree, outputs: int, layout: Layout, choice: str) -> Callable[[Array, PyTree], tuple[Array, Array]]:
+def row_jacobian(
+    model: Model, example: PyTree, outputs: int, layout: Layout, choice: str
+) -> Callable[[Array, PyTree], tuple[Array, Array]]:
     """A function from θ and one row like `example` to the row's flat outputs and Jacobian."""
 
     def of_row(row: PyTree) -> Callable[[Array], Array]:
@@ -174,7 +182,15 @@ def row_jacobian(model: Model, example: PyTree, outputs: int, layout: Layout, ch
     return linearise
 
 
-def from_rows(model: Model, inputs: PyTree, data: Data, row_shape: tuple[int, ...], layout: Layout, likelihood: Likelihood, mode: str) -> Problem:
+def from_rows(
+    model: Model,
+    inputs: PyTree,
+    data: Data,
+    row_shape: tuple[int, ...],
+    layout: Layout,
+    likelihood: Likelihood,
+    mode: str,
+) -> Problem:
     """Independent rows: each is differentiated on its own."""
     count, targets = data.target.shape
     first = jax.tree.map(lambda leaf: leaf[0], inputs)
@@ -189,7 +205,14 @@ def from_rows(model: Model, inputs: PyTree, data: Data, row_shape: tuple[int, ..
     return Problem(data, row_shape, linearise, lambda params: model(params, first))
 
 
-def from_function(predict_fn: Callable[[PyTree], Any], target: Any, one_row: bool, layout: Layout, likelihood: Likelihood, mode: str) -> Problem:
+def from_function(
+    predict_fn: Callable[[PyTree], Any],
+    target: Any,
+    one_row: bool,
+    layout: Layout,
+    likelihood: Likelihood,
+    mode: str,
+) -> Problem:
     """A function of the parameters alone, whose outputs may depend on each other."""
 
     def predict(flat: Array) -> Array:

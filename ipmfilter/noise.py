@@ -28,7 +28,9 @@ def initial_noise(options: Options, layout: Layout, is_full: bool) -> Noise:
     absolute = options.process_var, options.penalty, options.prior_cov
     can_pool = is_full and all(option is None for option in absolute)
     feeds = jnp.zeros((SLOTS, layout.size), bool) if can_pool else None
-    return Noise(jnp.zeros(SLOTS, dtype), jnp.zeros((2, SLOTS), dtype), jnp.zeros((2, SLOTS), dtype), feeds)
+    return Noise(
+        jnp.zeros(SLOTS, dtype), jnp.zeros((2, SLOTS), dtype), jnp.zeros((2, SLOTS), dtype), feeds
+    )
 
 
 def slots_used(outputs: int) -> int:
@@ -57,18 +59,24 @@ def start_running(noise: Noise, sizes: Array, observed: Array) -> Noise:
     return noise._replace(variance=_put(noise.variance, jnp.where(known > 0, known, guess)))
 
 
-def learn_running(noise: Noise, seen: Seen, share: Array | float, fade: Array | float, floor: Array) -> Noise:
+def learn_running(
+    noise: Noise, seen: Seen, share: Array | float, fade: Array | float, floor: Array
+) -> Noise:
     """λ = Σ r² / Σ (1 - leverage), over the residuals r that are left after learning."""
     assert noise.totals is not None
     used = slots_used(seen.weight.shape[1])
     gain = seen.weight * seen.variance
-    # A row from an earlier epoch already has some leverage.
-    free = jnp.maximum(1 - gain * (1 - share) / share, 0) / (1 + gain)
+    # A row from an earlier epoch already has leverage, though less where its Jacobian has moved.
+    fresh = jnp.exp(-gain * (1 - share) / share)
     squares = by_slot(seen.weight / share * (seen.innovation / (1 + gain)) ** 2)
-    added = by_slot(jnp.where(seen.weight > 0, free, 0))
+    added = by_slot(jnp.where(seen.weight > 0, fresh / (1 + gain), 0))
     variance, counted = noise.variance[:used], noise.totals[1, :used]
-    kept = 1 + counted * fade * ((1 + counted) / (1 + counted + added)) ** (_RECENCY / (1 + _RECENCY))
-    variance = jnp.maximum(variance * (kept + squares) / (kept + added), jnp.minimum(floor, variance))
+    kept = 1 + counted * fade * ((1 + counted) / (1 + counted + added)) ** (
+        _RECENCY / (1 + _RECENCY)
+    )
+    variance = jnp.maximum(
+        variance * (kept + squares) / (kept + added), jnp.minimum(floor, variance)
+    )
     totals = noise.totals.at[1, :used].set(kept + added - 1)
     return noise._replace(variance=_put(noise.variance, variance), totals=totals)
 
@@ -118,7 +126,9 @@ def add_parameter_costs(noise: Noise, costs: Array) -> Noise:
     return add_pooled(noise, squares, jnp.zeros_like(squares))
 
 
-def learn_pooled(noise: Noise, seen: Seen, share: Array | float, fade: Array | float, ages: Array | float) -> tuple[Noise, Array]:
+def learn_pooled(
+    noise: Noise, seen: Seen, share: Array | float, fade: Array | float, ages: Array | float
+) -> tuple[Noise, Array]:
     """Also returns the log evidence, with λ integrated out. `ages` discounts each row."""
     assert noise.totals is not None
     used = slots_used(seen.weight.shape[1])
@@ -173,4 +183,4 @@ def pooled_ratios(state: FilterState) -> tuple[Array, Array]:
     unknown = jnp.isinf(ratio)
     scale = jnp.where(unknown, 0, ratio) @ shares
     scale = jnp.where(unknown.astype(scale.dtype) @ shares > 0, jnp.inf, scale)
-    return ratio, jnp.where(jnp.any(shares > 0, axis=0), scale, prior.held)
+    return ratio, jnp.where(jnp.any(shares > 0, axis=0), scale, prior.held / prior.precision)

@@ -139,7 +139,8 @@ def ekf(
             Left out, it is scaled from the data.
         prior_cov: a dense V₀ instead, over the trainable parameters in `ravel_pytree` order.
         iterations: the most inner steps. Above 1 the model is relinearised, and the
-            observation still counts once. The default is 1, or 20 for `poisson`.
+            observation still counts once. By default there is one step; with
+            another likelihood, up to 20 where one would move a logit or log rate by over 4.
         forgetting: the weight in (0, 1] that is left after each row of age.
         process_var: random-walk variance added before each row, as a number or a pytree
             prefix. With the full covariance it costs O(d³) a row.

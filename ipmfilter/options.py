@@ -115,7 +115,9 @@ def checked_options(
 
     flags, structure = jax.tree.flatten(True if trainable is None else trainable)
     if not all(isinstance(flag, bool | np.bool_) for flag in flags):
-        raise TypeError(f"`trainable` must hold one Python bool a leaf or subtree; got {trainable!r}.")
+        raise TypeError(
+            f"`trainable` must hold one Python bool a leaf or subtree; got {trainable!r}."
+        )
 
     fading_rows = 2**20
     if is_traced(forgetting):

@@ -29,7 +29,9 @@ def refresh_period(state: FilterState) -> int:
     return max(len(state.mean), 32) if isinstance(state.covariance, Full) else 32
 
 
-def refresh(state: FilterState, penalty: Callable[[Array], Array], width: float | None) -> FilterState:
+def refresh(
+    state: FilterState, penalty: Callable[[Array], Array], width: float | None
+) -> FilterState:
     """`width` sets a default prior for parameters that only the penalty has touched."""
     old, mean, prior = state.surrogate, state.mean, state.prior
     assert old is not None
@@ -62,7 +64,9 @@ def refresh(state: FilterState, penalty: Callable[[Array], Array], width: float 
 
     mean = mean + length * step
     slope = held_slope + length * change - apply(curvature, mean - prior.origin)
-    new = state._replace(mean=mean, covariance=form, prior=prior, surrogate=Surrogate(curvature, slope))
+    new = state._replace(
+        mean=mean, covariance=form, prior=prior, surrogate=Surrogate(curvature, slope)
+    )
     finite = jnp.all(jnp.isfinite(mean)) & jnp.all(jnp.isfinite(slope))
     return jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, state)
 

@@ -17,6 +17,7 @@ from ipmfilter.state import FilterState
 
 _MOST_LEAVES_PROBED = 32
 _IPM_ITERATIONS = 100
+_RESCUE_ITERATIONS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,20 +26,24 @@ class Plan:
 
     Attributes:
         exact: the model is affine, the likelihood Gaussian, and V full.
+        rescues: the iterations run only when the plain step would overshoot.
         noise: "pooled" weighs all rows alike and scales V afterwards, which is exact for
             least squares. "running" weighs each row by the estimate so far.
         prior: how a default prior finds its scale.
         determined: one iterated batch pins down all parameters, as in a curve fit.
+        revisits: rows may have been seen in an earlier epoch.
     """
 
     exact: bool
     iterations: int
+    rescues: bool
     noise: Literal["given", "pooled", "running", "none"]
     prior: Literal["given", "by_feature", "by_leaf"]
     linear_leaves: tuple[bool, ...]
     sizes: tuple[int, ...]
     row_shape: tuple[int, ...]
     determined: bool
+    revisits: bool = True
 
 
 def make_plan(options: Options, state: FilterState, problem: Problem, layout: Layout) -> Plan:
@@ -57,9 +62,11 @@ def make_plan(options: Options, state: FilterState, problem: Problem, layout: La
         )
     if predict is None or (options.is_gaussian and affine()):
         iterations = 1
+    elif options.name == "ipm":
+        iterations = options.iterations or _IPM_ITERATIONS
     else:
-        default = _IPM_ITERATIONS if options.name == "ipm" else options.likelihood.iterations
-        iterations = options.iterations or default
+        iterations = options.iterations or (1 if options.is_gaussian else _RESCUE_ITERATIONS)
+    rescues = options.name == "ekf" and options.iterations is None and not options.is_gaussian
     exact = options.is_gaussian and isinstance(state.covariance, Full) and affine()
 
     noise: Any = "given" if options.is_gaussian else "none"
@@ -67,10 +74,25 @@ def make_plan(options: Options, state: FilterState, problem: Problem, layout: La
         noise = "pooled" if exact and state.noise.feeds is not None else "running"
     prior: Any = "given" if options.has_prior else "by_feature" if affine() else "by_leaf"
     linear = (False,) * len(leaves)
-    if prior == "by_leaf" and options.is_gaussian and predict and len(leaves) <= _MOST_LEAVES_PROBED:
+    if (
+        prior == "by_leaf"
+        and options.is_gaussian
+        and predict
+        and len(leaves) <= _MOST_LEAVES_PROBED
+    ):
         linear = tuple(_is_affine(predict, layout, [leaf]) for leaf in leaves)
     determined = options.is_gaussian and iterations >= 10 and problem.data.target.size > layout.size
-    return Plan(exact, iterations, noise, prior, linear, layout.sizes, problem.row_shape, determined)
+    return Plan(
+        exact,
+        iterations,
+        rescues,
+        noise,
+        prior,
+        linear,
+        layout.sizes,
+        problem.row_shape,
+        determined,
+    )
 
 
 def _is_affine(predict: Callable[[PyTree], Any], layout: Layout, chosen: Sequence[int]) -> bool:

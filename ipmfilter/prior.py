@@ -13,21 +13,27 @@ from ipmfilter.covariance.fixed import Fixed
 from ipmfilter.covariance.form import times
 from ipmfilter.covariance.full import Full
 from ipmfilter.layout import Layout, expand_prefix
+from ipmfilter.likelihoods import Gaussian
 from ipmfilter.options import Options
 from ipmfilter.plan import Plan
 from ipmfilter.state import Calibration, FilterState, Prior
 
 # Default prior standard deviations of a linear model, for a feature's effect at its largest.
 _APPROXIMATE_WIDTH = 100.0  # in noise standard deviations, where V is not full
-_LINK_WIDTH = 2.0  # in logits or log rates
+_LINK_WIDTH = 60.0  # in logits or log rates, shared among the features
 # A feature must outgrow its scale by this factor before the prior follows.
 _JUMP = 2.0
 
 # Default prior standard deviations of a nonlinear model.
-_INNER_WIDTH = 0.5  # times the leaf's size at the start
+_INNER_WIDTH = 1.0  # times the leaf's size at the start
 _OUTER_WIDTH = 1.0  # the effect of a leaf that enters linearly, over the targets' size
 _LARGEST_EFFECT = 2.0  # of any one parameter, over the targets' size
 _CALIBRATION_ROWS = 64
+
+# Over the epochs, a default prior moves to this many times the variance that the data favours:
+# a little wider fits networks better, and much wider leaves a GLM's estimate unbiased.
+_NONLINEAR_SLACK = 3.0
+_LINK_SLACK = 1000.0
 
 
 def initial_prior(options: Options, layout: Layout) -> Prior:
@@ -48,7 +54,7 @@ def initial_prior(options: Options, layout: Layout) -> Prior:
         magnitude = jnp.concatenate([_magnitude(leaf) for leaf in jax.tree.leaves(layout.mean)])
         zero = jnp.zeros((), layout.dtype)
         calibration = Calibration(
-            magnitude, jnp.zeros_like(ones), zero, jnp.zeros((), jnp.int32), jnp.zeros((), bool)
+            magnitude, jnp.zeros_like(ones), zero, jnp.zeros((), jnp.int32), jnp.zeros_like(zero)
         )
     faded = jnp.ones((), layout.dtype)
     return Prior(jnp.copy(layout.current()), unit, ones, jnp.copy(ones), faded, dense, calibration)
@@ -100,7 +106,9 @@ def feature_width(options: Options, plan: Plan, dtype: Any) -> float:
         # Wide enough to leave no trace in the answer, yet narrow enough that rounding errors
         # in collinear features are not mistaken for information.
         return float(jnp.finfo(dtype).eps) ** -0.73
-    return _APPROXIMATE_WIDTH if options.is_gaussian else _LINK_WIDTH
+    if options.is_gaussian:
+        return _APPROXIMATE_WIDTH
+    return float(np.clip(_LINK_WIDTH / math.sqrt(sum(plan.sizes)), 1, 10))
 
 
 def follow_features(state: FilterState, reach: Array, width: float) -> tuple[FilterState, Array]:
@@ -114,7 +122,9 @@ def follow_features(state: FilterState, reach: Array, width: float) -> tuple[Fil
     reach = jnp.where(reach > width * 1e-30, reach, 0)
     growth = reach * prior.unit / width
     grown = growth > _JUMP
-    unit = jnp.where(grown | (prior.unit == 0), divide(jnp.asarray(width, reach.dtype), reach), prior.unit)
+    unit = jnp.where(
+        grown | (prior.unit == 0), divide(jnp.asarray(width, reach.dtype), reach), prior.unit
+    )
 
     def tighten() -> tuple[Any, Array, Array]:
         # Past the cap, the earlier rows have no bearing on the parameter anyway.
@@ -122,17 +132,23 @@ def follow_features(state: FilterState, reach: Array, width: float) -> tuple[Fil
         before = offset(state)
         amplitude = root_or_zero((factor**2 - 1) * prior.held)
         form, after, costs = pin(state.covariance, amplitude, before)
-        mean = jnp.where(grown, prior.origin + after * factor * unit, state.mean + (after - before) * unit)
+        mean = jnp.where(
+            grown, prior.origin + after * factor * unit, state.mean + (after - before) * unit
+        )
         return form.inflate(factor**2), mean, costs
 
     unchanged = state.covariance, state.mean, jnp.zeros_like(unit)
     form, mean, costs = rarely(jnp.any(grown), tighten, lambda: unchanged)
-    calibration = prior.calibration._replace(is_flat=jnp.asarray(width > _LINK_WIDTH))
+    calibration = prior.calibration._replace(
+        slack=jnp.asarray(0 if isinstance(state.likelihood, Gaussian) else _LINK_SLACK, unit.dtype)
+    )
     prior = prior._replace(unit=unit, calibration=calibration)
     return state._replace(mean=mean, covariance=form, prior=prior), costs
 
 
-def calibrate_leaves(options: Options, plan: Plan, prior: Prior, jacobian: Array, sizes: Array, count: Array) -> Prior:
+def calibrate_leaves(
+    options: Options, plan: Plan, prior: Prior, jacobian: Array, sizes: Array, count: Array
+) -> Prior:
     """Scales a nonlinear model's prior from its first rows.
 
     A leaf that enters linearly may explain the whole target. Any other stays within about its
@@ -153,12 +169,15 @@ def calibrate_leaves(options: Options, plan: Plan, prior: Prior, jacobian: Array
         unit = _INNER_WIDTH * known.magnitude
         if options.is_gaussian:
             unit = _gaussian_units(plan, unit, reach, jnp.where(scale > 0, scale, 1))
-        flat = known.is_flat | (plan.determined & (known.rows == 0))
+        flat = plan.determined & (known.rows == 0)
+        slack = jnp.where(flat, 0, _NONLINEAR_SLACK).astype(scale.dtype)
         if plan.determined:
-            wide = float(jnp.finfo(unit.dtype).eps) ** -0.6 * jnp.maximum(known.magnitude, divide(scale, reach))
+            wide = float(jnp.finfo(unit.dtype).eps) ** -0.6 * jnp.maximum(
+                known.magnitude, divide(scale, reach)
+            )
             unit = jnp.where(flat, wide, unit)
         rows = jnp.where(flat, _CALIBRATION_ROWS, known.rows + jnp.where(scale > 0, count, 0))
-        new = unit, Calibration(known.magnitude, reach, scale, rows.astype(jnp.int32), flat)
+        new = unit, Calibration(known.magnitude, reach, scale, rows.astype(jnp.int32), slack)
         return jax.tree.map(lambda a, b: jnp.where(young, a, b), new, (prior.unit, known))
 
     young = known.rows < _CALIBRATION_ROWS
@@ -172,10 +191,12 @@ def _gaussian_units(plan: Plan, inner: Array, reach: Array, scale: Array) -> Arr
     inner = jnp.minimum(inner, divide(_LARGEST_EFFECT * scale, reach, jnp.inf))
     bounds = np.cumsum(plan.sizes)[:-1]
     parts = zip(plan.linear_leaves, jnp.split(inner, bounds), jnp.split(reach, bounds), strict=True)
-    return jnp.concatenate([
-        divide(_OUTER_WIDTH * scale, jnp.linalg.norm(part), unit) if linear else unit
-        for linear, unit, part in parts
-    ])
+    return jnp.concatenate(
+        [
+            divide(_OUTER_WIDTH * scale, jnp.linalg.norm(part), unit) if linear else unit
+            for linear, unit, part in parts
+        ]
+    )
 
 
 def initial_form(options: Options, prior: Prior, layout: Layout) -> Any:
@@ -186,5 +207,7 @@ def initial_form(options: Options, prior: Prior, layout: Layout) -> Any:
     if dense is None:
         return form
     if not isinstance(form, Full):
-        raise ValueError("`prior_cov` needs the full covariance. With another form use `prior_var`.")
+        raise ValueError(
+            "`prior_cov` needs the full covariance. With another form use `prior_var`."
+        )
     return Full(dense)

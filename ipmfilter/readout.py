@@ -57,7 +57,9 @@ class Posterior:
     def std(self) -> PyTree:
         """Each parameter's standard deviation, like the parameters."""
         layout, unit = _units(self._state, self.mean)
-        return layout.zero_where_frozen(unit * root_or_zero(jnp.asarray(self._state.covariance.variances(), unit.dtype)))
+        return layout.zero_where_frozen(
+            unit * root_or_zero(jnp.asarray(self._state.covariance.variances(), unit.dtype))
+        )
 
     @jax.default_matmul_precision("highest")
     def covariance(self) -> Array:
@@ -71,7 +73,9 @@ class Posterior:
             )
         root = self._state.covariance.colour(jnp.eye(layout.size, dtype=unit.dtype))
         scaled = root.T @ root
-        matrix = jnp.where((scaled == 0) & jnp.isinf(jnp.outer(unit, unit)), 0, scaled * unit[:, None] * unit[None])
+        matrix = jnp.where(
+            (scaled == 0) & jnp.isinf(jnp.outer(unit, unit)), 0, scaled * unit[:, None] * unit[None]
+        )
         if size == layout.size:
             return matrix
         where = layout.trainable_positions()
@@ -113,14 +117,18 @@ def _scales(state: FilterState, params: PyTree) -> tuple[Array, Array]:
     prior, variance = state.prior, state.noise.variance
     unit = prior.unit
     if state.noise.feeds is not None:
-        ratio, scale = noise.pooled_ratios(state._replace(mean=Layout(params, state.mean).current()))
+        ratio, scale = noise.pooled_ratios(
+            state._replace(mean=Layout(params, state.mean).current())
+        )
         variance, unit = variance * ratio, unit * root_or_zero(scale)
     if prior.calibration is not None:
         unit = jnp.where(prior.unit > 0, unit, jnp.inf)
     if state.noise.totals is not None:
         # An output that has had no target of its own gets the others' average.
         known = state.noise.totals[1] > 0
-        average = divide(jnp.sum(jnp.where(known, variance, 0)), jnp.sum(known).astype(unit.dtype), jnp.inf)
+        average = divide(
+            jnp.sum(jnp.where(known, variance, 0)), jnp.sum(known).astype(unit.dtype), jnp.inf
+        )
         variance = jnp.where(known, variance, average)
     return variance, unit
 
@@ -153,7 +161,9 @@ def _predict(belief: Posterior, model: Model, inputs: PyTree) -> Prediction:
         elif likelihood.has_classes:
             groups = whitened.reshape(-1, output.shape[-1], layout.size)
             joint = groups @ groups.transpose(0, 2, 1)
-            mean, doubt, own = jax.vmap(likelihood.predictive)(value.reshape(len(groups), -1), joint)
+            mean, doubt, own = jax.vmap(likelihood.predictive)(
+                value.reshape(len(groups), -1), joint
+            )
         else:
             mean, doubt, own = jax.vmap(likelihood.predictive)(value, jnp.sum(whitened**2, axis=1))
         if isinstance(likelihood, Gaussian) and state.prior.calibration is not None:

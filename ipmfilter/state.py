@@ -30,7 +30,7 @@ class Calibration(NamedTuple):
     reach: Array  # (d,): the largest |h| of the first rows
     scale: Array  # the size of their targets
     rows: Array  # how many rows these cover
-    is_flat: Array  # whether the prior is meant to say nothing
+    slack: Array  # epochs aim at this many times the likeliest prior variance; 0 leaves it
 
 
 class Noise(NamedTuple):
@@ -47,6 +47,15 @@ class Surrogate(NamedTuple):
 
     curvature: Array  # (d,) or (d, d)
     slope: Array  # (d,), at the prior's origin
+
+
+class Epoch(NamedTuple):
+    """Where a run of several passes stands."""
+
+    number: Array
+    start: Array  # `rows` when this pass began
+    end: Array  # rows before this count were seen in an earlier pass
+    share: Array  # the weight of such a row
 
 
 class FilterState(NamedTuple):
@@ -74,8 +83,7 @@ class FilterState(NamedTuple):
     skipped: Array
     outliers: Array
     support: Array  # observations accepted less those rejected, under `outlier_threshold`
-    epoch_start: Array  # `rows` when this epoch began
-    revisits_end: Array  # rows before this count have been seen in an earlier epoch
+    epoch: Epoch
     last_log_evidence: Array
 
 

@@ -12,20 +12,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from ipmfilter import lockout, noise, prior, solver, upkeep
+from ipmfilter import lockout, noise, prior, upkeep
 from ipmfilter.condition import Belief, ceiling_for, condition, discounts
-from ipmfilter.control import divide, matvec, saturating_add
+from ipmfilter.control import divide, saturating_add
 from ipmfilter.covariance.full import Full, Streaming
-from ipmfilter.covariance.rows import Rows, Seen
+from ipmfilter.covariance.rows import Seen
+from ipmfilter.epochs import first_epoch
 from ipmfilter.layout import Layout, PyTree, trainable_part
-from ipmfilter.linearise import Linearisation, Problem
+from ipmfilter.linearise import Problem
 from ipmfilter.options import Options
 from ipmfilter.penalty import initial_surrogate
 from ipmfilter.plan import Plan
-from ipmfilter.state import FilterState, Noise
-from ipmfilter.weigh import Clock, Weighed, as_rows, weigh
+from ipmfilter.relinearise import Solution, relinearise
+from ipmfilter.state import FilterState
+from ipmfilter.weigh import Weighed, weigh
 
 
 class Outcome(NamedTuple):
@@ -41,7 +43,7 @@ def initial_state(options: Options, params: PyTree) -> FilterState:
     form = prior.initial_form(options, start, layout)
     if options.process_var is not None:
         prior.per_parameter("process_var", options.process_var, layout)
-    counters = "steps rows skipped outliers support epoch_start revisits_end"
+    counters = "steps rows skipped outliers support"
     return FilterState(
         mean=layout.mean,
         covariance=form,
@@ -49,15 +51,20 @@ def initial_state(options: Options, params: PyTree) -> FilterState:
         noise=noise.initial_noise(options, layout, isinstance(form, Full)),
         likelihood=options.likelihood,
         energy=jnp.zeros(layout.size, layout.dtype) if options.forgetting is not None else None,
-        surrogate=None if options.penalty is None else initial_surrogate(form, layout.size, layout.dtype),
+        surrogate=None
+        if options.penalty is None
+        else initial_surrogate(form, layout.size, layout.dtype),
+        epoch=first_epoch(layout.dtype),
         last_log_evidence=jnp.zeros((), layout.dtype),
         **{name: jnp.zeros((), jnp.int32) for name in counters.split()},
     )
 
 
 @jax.default_matmul_precision("highest")
-def step(options: Options, plan: Plan, state: FilterState, problem: Problem, layout: Layout, clock: Clock) -> Outcome:
-    """Learns from one batch. The caller counts `steps`."""
+def step(
+    options: Options, plan: Plan, state: FilterState, problem: Problem, layout: Layout, steps: Array
+) -> Outcome:
+    """Learns from one batch. `steps` is where a schedule is read: one count, or one a row."""
     if options.covariance is None and options.prior_var is not None:  # the metric may be scheduled
         state = state._replace(prior=state.prior._replace(unit=prior.given_unit(options, layout)))
     drift = None
@@ -65,10 +72,11 @@ def step(options: Options, plan: Plan, state: FilterState, problem: Problem, lay
         drift = prior.per_parameter("process_var", options.process_var, layout)
 
     first = problem.linearise(state.mean)
-    state, weighed = weigh(options, plan, state, first, problem.data, clock)
+    state, weighed = weigh(options, plan, state, first, problem.data, steps)
     solution = None
     if plan.iterations > 1:
-        state, weighed, solution = _iterate(plan, state, weighed, problem, drift)
+        learned, rows, solution = relinearise(plan, state, weighed, problem, drift)
+        state, weighed = state._replace(noise=learned), weighed._replace(rows=rows)
     rows_before = state.rows
     state, corrections = _learn(options, plan, state, weighed, solution, drift)
     state = upkeep.when_due(options, plan, state, layout, rows_before)
@@ -81,63 +89,22 @@ def step(options: Options, plan: Plan, state: FilterState, problem: Problem, lay
     return Outcome(state, predictions)
 
 
-def _iterate(plan: Plan, state: FilterState, weighed: Weighed, problem: Problem, drift: Array | None) -> tuple[FilterState, Weighed, Array]:
-    """Solves the proximal problem, and linearises the rows at its solution."""
-    form, unit, likelihood = state.covariance, state.prior.unit, state.likelihood
-    rows = weighed.rows
-    if rows.decay is not None:
-        form = form.inflate(jnp.exp(jnp.minimum(jnp.sum(rows.decay), math.log(1e6))))
-    if drift is not None and rows.drifts is not None:
-        form = form.add_variance(divide(drift, unit**2) * jnp.sum(rows.drifts))
-    importance = weighed.importance
-    if rows.gate is not None:  # outliers are judged once, before they can bend the solution
-        kept = rows.kept_weight(rows.residual, jnp.sum(form.whiten(rows.jacobian) ** 2, axis=-1))
-        importance = jnp.where(kept > 0, importance, 0)
-    ages = discounts(rows)[1]
-
-    def rows_at(shift: Array, importance: Array) -> tuple[Linearisation, Rows]:
-        local = problem.linearise(state.mean + unit * shift)
-        return local, as_rows(likelihood, local, weighed.target, importance, unit)
-
-    def solve(importance: Array, start: Array) -> Array:
-        def expand(point: Array) -> solver.Local:
-            local, rows = rows_at(form.colour(point), importance * ages)
-            outputs = jnp.where(importance[..., None] > 0, local.outputs, 0)
-            outputs = outputs if likelihood.has_classes else outputs[..., 0]
-            log_probs = importance * ages * likelihood.log_prob(outputs, weighed.target)
-            whitened = form.whiten(rows.jacobian.reshape(-1, len(unit)))
-            return solver.local_model(log_probs, rows.weight.ravel(), whitened, rows.residual.ravel())
-
-        return solver.solve(expand, start, plan.iterations)
-
-    point = jnp.zeros_like(unit)
-    if plan.determined and plan.noise == "running":
-        # The residuals at a solution tell λ, which resets the balance with the prior.
-        def solve_and_learn(_: int, last: tuple[Array, Array, Noise]) -> tuple[Array, Array, Noise]:
-            point = solve(last[1], last[0])
-            there, fitted = rows_at(form.colour(point), importance)[1], len(unit) * (state.rows == 0)
-            learned, ratio = noise.learn_determined(state.noise, there, fitted, weighed.floor)
-            return point, importance / ratio[None], learned
-
-        start = point, importance, state.noise
-        point, importance, learned = lax.fori_loop(0, 3, solve_and_learn, start)
-        state = state._replace(noise=learned)
-    else:
-        point = solve(importance, point)
-
-    shift = form.colour(point)
-    there = rows_at(shift, importance)[1]
-    there = there._replace(residual=there.residual + matvec(there.jacobian, shift), decay=rows.decay, drifts=rows.drifts)
-    return state, weighed._replace(rows=there), shift
-
-
 @functools.partial(jax.jit, static_argnames="plan")
-def _learn(options: Options, plan: Plan, state: FilterState, weighed: Weighed, solution: Array | None, drift: Array | None) -> tuple[FilterState, Array]:
+def _learn(
+    options: Options,
+    plan: Plan,
+    state: FilterState,
+    weighed: Weighed,
+    solution: Solution | None,
+    drift: Array | None,
+) -> tuple[FilterState, Array]:
     """Conditions on the rows and keeps the books. A `solution` overrides the linear shift."""
     rows, unit = weighed.rows, state.prior.unit
     drift = None if drift is None else divide(drift, unit**2)
     belief = Belief(state.covariance, state.energy)
-    belief, shift, seen = condition(belief, rows, drift, ceiling_for(plan.exact), options.fading_rows)
+    belief, shift, seen = condition(
+        belief, rows, drift, ceiling_for(plan.exact), options.fading_rows
+    )
     fade, ages = discounts(rows)
 
     learned, evidence = state.noise, _log_evidence(plan, seen, weighed)
@@ -148,7 +115,9 @@ def _learn(options: Options, plan: Plan, state: FilterState, weighed: Weighed, s
         learned = noise.learn_running(learned, seen, weighed.share, fade, weighed.floor)
 
     state = state._replace(
-        mean=state.mean + unit * (shift if solution is None else solution),
+        mean=state.mean
+        + unit
+        * (shift if solution is None else jnp.where(solution.is_used, solution.shift, shift)),
         covariance=belief.form,
         energy=belief.energy,
         prior=state.prior._replace(faded=state.prior.faded * fade),

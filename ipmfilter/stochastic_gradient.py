@@ -42,19 +42,27 @@ def sgd(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationEx
         trainable_part(params)
         return SgdState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
-    def update(updates: PyTree, state: SgdState, params: PyTree = None, **extra: Any) -> tuple[PyTree, SgdState]:
+    def update(
+        updates: PyTree, state: SgdState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, SgdState]:
         rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
         if passes_model(extra) or updates is None:
             if params is None:
                 raise ValueError("sgd() needs gradients, or `params` with predict_fn= and target=.")
             direction, skipped = _from_model(updates, params, extra)
         else:
-            finite = jax.tree.reduce(jnp.logical_and, jax.tree.map(lambda g: jnp.isfinite(g).all(), updates), jnp.bool_(True))
+            finite = jax.tree.reduce(
+                jnp.logical_and,
+                jax.tree.map(lambda g: jnp.isfinite(g).all(), updates),
+                jnp.bool_(True),
+            )
             factor = -1.0 if extra.get("value") is None else -0.5
             direction = jax.tree.map(lambda g: jnp.where(finite, factor * g, 0), updates)
             skipped = (~finite).astype(jnp.int32)
         updates = jax.tree.map(lambda leaf: (rate * leaf).astype(leaf.dtype), direction)
-        return updates, SgdState(saturating_add(state.steps, 1), saturating_add(state.skipped, skipped))
+        return updates, SgdState(
+            saturating_add(state.steps, 1), saturating_add(state.skipped, skipped)
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -66,7 +74,13 @@ def _from_model(grads: PyTree, params: PyTree, extra: dict[str, Any]) -> tuple[P
     observed, broken = screen(Gaussian(), local, data)
     weights = 1 if data.weights is None else data.weights[:, None]
     importance = jnp.where(observed, weights, 0).astype(layout.dtype)
-    rows = as_rows(Gaussian(), local, jnp.where(observed, data.target, 0), importance, jnp.ones(layout.size, layout.dtype))
+    rows = as_rows(
+        Gaussian(),
+        local,
+        jnp.where(observed, data.target, 0),
+        importance,
+        jnp.ones(layout.size, layout.dtype),
+    )
     total = jnp.sum((rows.weight * rows.residual)[..., None] * rows.jacobian, axis=(0, 1))
     count = jnp.maximum(jnp.sum(jnp.any(observed, axis=1)), 1).astype(layout.dtype)
     return layout.updates(total / count), jnp.sum(broken, dtype=jnp.int32)

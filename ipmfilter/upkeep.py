@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ipmfilter import noise, penalty, prior
-from ipmfilter.control import is_traced, rarely
+from ipmfilter.control import rarely
 from ipmfilter.layout import Layout
 from ipmfilter.options import Options
 from ipmfilter.plan import Plan
@@ -22,7 +22,9 @@ def is_needed(options: Options, plan: Plan) -> bool:
     return options.penalty is not None or _rebalances(plan)
 
 
-def when_due(options: Options, plan: Plan, state: FilterState, layout: Layout, rows_before: Array) -> FilterState:
+def when_due(
+    options: Options, plan: Plan, state: FilterState, layout: Layout, rows_before: Array
+) -> FilterState:
     """Runs each time the count of rows has grown by a quarter, and periodically for a penalty."""
     if not is_needed(options, plan):
         return state
@@ -31,8 +33,6 @@ def when_due(options: Options, plan: Plan, state: FilterState, layout: Layout, r
     if options.penalty is not None:
         marks += (counts // penalty.refresh_period(state)).astype(marks.dtype)
     due = marks[1] > marks[0]
-    if not is_traced(due):
-        return run(options, plan, state, layout) if due else state
     return rarely(due, lambda: run(options, plan, state, layout), lambda: state)
 
 

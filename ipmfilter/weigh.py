@@ -10,17 +10,11 @@ from jax import Array
 from ipmfilter import noise, prior
 from ipmfilter.control import divide, matvec, saturating_add
 from ipmfilter.covariance.rows import Rows
-from ipmfilter.epochs import KEPT
 from ipmfilter.likelihoods import Likelihood
 from ipmfilter.linearise import Data, Linearisation
 from ipmfilter.options import Options
 from ipmfilter.plan import Plan
 from ipmfilter.state import FilterState
-
-
-class Clock(NamedTuple):
-    steps: Array  # the count of updates that a schedule is asked at: one, or one a row
-    revisits: Array | None  # how many more rows were seen in an earlier epoch, if any can be
 
 
 class Weighed(NamedTuple):
@@ -51,7 +45,14 @@ def screen(likelihood: Likelihood, local: Linearisation, data: Data) -> tuple[Ar
     return (sound & present)[:, None] & ~missing, ~sound & present
 
 
-def as_rows(likelihood: Likelihood, local: Linearisation, target: Array, importance: Array, unit: Array, used: Array | None = None) -> Rows:
+def as_rows(
+    likelihood: Likelihood,
+    local: Linearisation,
+    target: Array,
+    importance: Array,
+    unit: Array,
+    used: Array | None = None,
+) -> Rows:
     """Jacobians are zeroed outside `used`, which defaults to the targets of some importance."""
     count = len(target)
     observed = (importance > 0)[..., None]
@@ -66,7 +67,9 @@ def as_rows(likelihood: Likelihood, local: Linearisation, target: Array, importa
 
 
 @functools.partial(jax.jit, static_argnames="plan")
-def weigh(options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, clock: Clock) -> tuple[FilterState, Weighed]:
+def weigh(
+    options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, steps: Array
+) -> tuple[FilterState, Weighed]:
     likelihood, dtype = options.likelihood, state.mean.dtype
     count, targets = data.target.shape
     observed, broken = screen(likelihood, local, data)
@@ -81,15 +84,18 @@ def weigh(options: Options, plan: Plan, state: FilterState, local: Linearisation
     present = jnp.ones(count, dtype) if data.present is None else data.present.astype(dtype)
     arrived = count if data.present is None else jnp.sum(data.present, dtype=jnp.int32)
 
-    state, variance = _noise(options, plan, state, clock, sizes * importance, observed, slopes, arrived)
+    state, variance = _noise(
+        options, plan, state, steps, sizes * importance, observed, slopes, arrived
+    )
     floor = (8 * jnp.finfo(dtype).eps) ** 2 * jnp.max(sizes * importance)
     importance = divide(importance, variance)
     before = state.mean
     state = _default_prior(options, plan, state, slopes, sizes, importance)
 
     share: Array | float = 1.0
-    if clock.revisits is not None:
-        share = jnp.where(jnp.arange(count) < clock.revisits, 1 - KEPT, 1).astype(dtype)[:, None]
+    if plan.revisits:
+        again = jnp.arange(count) < state.epoch.end - state.rows
+        share = jnp.where(again, state.epoch.share, 1)[:, None]
     importance *= share
     # Rows without a target still get their prediction.
     used = jnp.isfinite(local.jacobian) & ~broken[:, None, None, None] if plan.exact else None
@@ -117,13 +123,22 @@ def weigh(options: Options, plan: Plan, state: FilterState, local: Linearisation
     return state, Weighed(rows, target, importance, share, moved, arrived, floor, log_prob)
 
 
-def _noise(options: Options, plan: Plan, state: FilterState, clock: Clock, sizes: Array, observed: Array, slopes: Array, arrived: Array | int) -> tuple[FilterState, Array]:
+def _noise(
+    options: Options,
+    plan: Plan,
+    state: FilterState,
+    steps: Array,
+    sizes: Array,
+    observed: Array,
+    slopes: Array,
+    arrived: Array | int,
+) -> tuple[FilterState, Array]:
     """λ for each target, in a shape that broadcasts to (n, targets a row)."""
     dtype, targets = sizes.dtype, sizes.shape[1]
     if plan.noise == "none":
         return state, jnp.ones((), dtype)
     if plan.noise == "given":
-        steps = jnp.atleast_1d(clock.steps)
+        steps = jnp.atleast_1d(steps)
         steps = steps if options.schedule is not None else steps[:1]
         given = jax.vmap(options.noise_at)(steps).astype(dtype)
         try:
@@ -134,7 +149,9 @@ def _noise(options: Options, plan: Plan, state: FilterState, clock: Clock, sizes
                 f"{plan.row_shape}. Give one number, or one an output; weigh rows with `weights`."
             ) from None
         latest = given[jnp.clip(arrived - 1, 0, len(given) - 1)] if len(given) > 1 else given[0]
-        return state._replace(noise=state.noise._replace(variance=latest)), variance.reshape(-1, targets)
+        return state._replace(noise=state.noise._replace(variance=latest)), variance.reshape(
+            -1, targets
+        )
 
     if plan.noise == "running":
         started = noise.start_running(state.noise, sizes, observed)
@@ -148,18 +165,24 @@ def _noise(options: Options, plan: Plan, state: FilterState, clock: Clock, sizes
     return state._replace(noise=started), noise.by_output(started.variance, targets)[None]
 
 
-def _default_prior(options: Options, plan: Plan, state: FilterState, slopes: Array, sizes: Array, importance: Array) -> FilterState:
+def _default_prior(
+    options: Options, plan: Plan, state: FilterState, slopes: Array, sizes: Array, importance: Array
+) -> FilterState:
     slopes = slopes.reshape(-1, slopes.shape[-1])
     if plan.prior == "by_leaf":
         count = jnp.sum(jnp.any(importance > 0, axis=1))
-        return state._replace(prior=prior.calibrate_leaves(options, plan, state.prior, slopes, sizes, count))
+        return state._replace(
+            prior=prior.calibrate_leaves(options, plan, state.prior, slopes, sizes, count)
+        )
     if plan.prior == "given":
         return state
     reach = jnp.max(slopes, axis=0)
     if options.is_gaussian:
         least = jnp.min(jnp.where(importance > 0, importance, jnp.max(importance)))
         reach *= jnp.sqrt(jax.lax.stop_gradient(least))
-    state, costs = prior.follow_features(state, reach, prior.feature_width(options, plan, sizes.dtype))
+    state, costs = prior.follow_features(
+        state, reach, prior.feature_width(options, plan, sizes.dtype)
+    )
     if plan.noise == "pooled":
         state = state._replace(noise=noise.add_parameter_costs(state.noise, costs))
     return state

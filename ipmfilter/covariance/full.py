@@ -96,7 +96,11 @@ class Full(NamedTuple):
         return self.add_whitened_precision(weighted @ self.root.T)
 
     def add_whitened_precision(self, precision: Array) -> "Full":
-        total = precision + gram.rounding_margin(precision) + jnp.eye(len(precision), dtype=precision.dtype)
+        total = (
+            precision
+            + gram.rounding_margin(precision)
+            + jnp.eye(len(precision), dtype=precision.dtype)
+        )
         return Full(gram.solve_lower(gram.cholesky(total), self.root))
 
     def pin(self, amplitude: Array, offset: Array) -> tuple["Full", Array, Array]:
@@ -116,9 +120,13 @@ class Full(NamedTuple):
                 (turned,), gain, pivot = reflect(Eager(root), column, weight)
                 column = jnp.where((positions == pivot) | (weight == 0), turned[:, index], 0)
                 moved = (offset - gain * offset[index]).at[index].set(offset[index] / spread)
-                return (turned.at[:, index].set(column), moved), weight / spread * offset[index] ** 2
+                return (turned.at[:, index].set(column), moved), weight / spread * offset[
+                    index
+                ] ** 2
 
-            return rarely(amplitude[index] > 0, observe, lambda: (belief, jnp.zeros_like(offset[0])))
+            return rarely(
+                amplitude[index] > 0, observe, lambda: (belief, jnp.zeros_like(offset[0]))
+            )
 
         (root, offset), costs = lax.scan(pin_one, (self.root, offset), positions)
         return Full(root), offset, costs

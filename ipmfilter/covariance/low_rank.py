@@ -60,7 +60,9 @@ class LowRank(NamedTuple):
         """Exact, by the Woodbury identity."""
         kept = 1 / (1 + variance * self.diagonal)
         inner = (self.factor * (variance * kept)[None]) @ self.factor.T
-        lower = gram.cholesky(jnp.eye(len(inner), dtype=inner.dtype) + inner + gram.rounding_margin(inner))
+        lower = gram.cholesky(
+            jnp.eye(len(inner), dtype=inner.dtype) + inner + gram.rounding_margin(inner)
+        )
         return LowRank(self.diagonal * kept, gram.solve_lower(lower, self.factor * kept[None]))
 
     def absorb(self, rows: Rows) -> tuple["LowRank", Array, Seen]:

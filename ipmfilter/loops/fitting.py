@@ -157,9 +157,18 @@ def _bar(items: Iterable[Any], **settings: Any) -> Iterable[Any]:
     return optional_module("tqdm.auto", "progress").tqdm(items, **settings)
 
 
-def _prepare(optimizer: Any, model: Model, params: PyTree, state: PyTree, likelihood: Likelihood | None, batch_size: int) -> tuple[Loop, Options | None]:
+def _prepare(
+    optimizer: Any,
+    model: Model,
+    params: PyTree,
+    state: PyTree,
+    likelihood: Likelihood | None,
+    batch_size: int,
+) -> tuple[Loop, Options | None]:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(f"`optimizer` must be an optax optimizer, such as ekf(); got {optimizer!r}.")
+        raise TypeError(
+            f"`optimizer` must be an optax optimizer, such as ekf(); got {optimizer!r}."
+        )
     options = optimizer.options if isinstance(optimizer, Filter) else None
     if options is None:
         found = filter_states(jax.eval_shape(optimizer.init, params) if state is None else state)
@@ -189,12 +198,25 @@ def _warn_of_skipped(skipped: Array) -> None:
 class _Feeder:
     """Runs the compiled loop on one piece of data after another, padded to one size."""
 
-    def __init__(self, optimizer: Any, loop: Loop, options: Options | None, params: PyTree, state: PyTree, *, whole_batches: bool = False):
+    def __init__(
+        self,
+        optimizer: Any,
+        loop: Loop,
+        options: Options | None,
+        params: PyTree,
+        state: PyTree,
+        *,
+        whole_batches: bool = False,
+    ):
         if is_traced((params, state, jnp.zeros(()))):
-            raise ValueError("A stream or a progress bar cannot run under jit, vmap or grad. Use plain `fit`.")
+            raise ValueError(
+                "A stream or a progress bar cannot run under jit, vmap or grad. Use plain `fit`."
+            )
         state = optimizer.init(params) if state is None else state
         # Strong types, as the loop returns them, or the second piece would compile again.
-        params, state = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), (params, state))
+        params, state = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), (params, state)
+        )
         self.result = FitResult(params, state, None, np.float64(0), np.int64(0))
         self.loop, self.options, self.whole_batches = loop, options, whole_batches
         self.capacity, self.latest = 0, None
@@ -211,8 +233,13 @@ class _Feeder:
 
     def _run(self, count: int, *, final: bool) -> FitResult:
         so_far = self.result
-        own = run(self.loop, self.options, so_far.params, so_far.state, self.latest, None, count, final)
-        evidence, skipped = so_far.log_evidence + float(own.log_evidence), so_far.skipped + int(own.skipped)
+        own = run(
+            self.loop, self.options, so_far.params, so_far.state, self.latest, None, count, final
+        )
+        evidence, skipped = (
+            so_far.log_evidence + float(own.log_evidence),
+            so_far.skipped + int(own.skipped),
+        )
         self.result = FitResult(own.params, own.state, None, evidence, skipped)
         return own
 
@@ -221,7 +248,9 @@ class _Feeder:
         try:
             feed_all()
         except KeyboardInterrupt:
-            warnings.warn("Interrupted: returning what was learned so far.", RuntimeWarning, stacklevel=3)
+            warnings.warn(
+                "Interrupted: returning what was learned so far.", RuntimeWarning, stacklevel=3
+            )
         except Exception as error:
             error.result = self.result  # type: ignore[attr-defined]
             error.add_note("What was learned so far is this error's attribute `result`.")
@@ -231,8 +260,18 @@ class _Feeder:
         return self.result
 
 
-def _fit_with_progress(optimizer: Any, loop: Loop, options: Options | None, params: PyTree, state: PyTree, data: Batch, key: Array | None) -> FitResult:
-    feeder = _Feeder(optimizer, dataclasses.replace(loop, epochs=1, draws=None), options, params, state)
+def _fit_with_progress(
+    optimizer: Any,
+    loop: Loop,
+    options: Options | None,
+    params: PyTree,
+    state: PyTree,
+    data: Batch,
+    key: Array | None,
+) -> FitResult:
+    feeder = _Feeder(
+        optimizer, dataclasses.replace(loop, epochs=1, draws=None), options, params, state
+    )
     has_filter = bool(filter_states(feeder.result.state))
     start = epoch_rules.flat_filter_state(feeder.result.state, params) if has_filter else None
     arrays = jax.tree.map(np.asarray, data[1:4])
@@ -248,10 +287,14 @@ def _fit_with_progress(optimizer: Any, loop: Loop, options: Options | None, para
             if first == 0 and key is not None:
                 order = np.asarray(visiting_order(key, epoch, len(data.y), loop.draws))
             if first == 0 and epoch and has_filter:
-                state, params = epoch_rules.restart(feeder.result.state, feeder.result.params, start)
+                state, params = epoch_rules.restart(
+                    feeder.result.state, feeder.result.params, start
+                )
                 feeder.result = feeder.result._replace(params=params, state=state)
             rows = order[first : first + length]
-            own = feeder.feed(Batch(loop.model, *jax.tree.map(lambda leaf, rows=rows: leaf[rows], arrays)))
+            own = feeder.feed(
+                Batch(loop.model, *jax.tree.map(lambda leaf, rows=rows: leaf[rows], arrays))
+            )
             records = -(-len(rows) // stride)
             histories.append(jax.tree.map(lambda leaf, n=records: leaf[:n], own.history))
             if epoch == 0:

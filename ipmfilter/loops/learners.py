@@ -1,5 +1,6 @@
 """How `fit` drives an optimizer: a filter directly, anything else through `update`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +22,6 @@ from ipmfilter.options import Options
 from ipmfilter.plan import make_plan
 from ipmfilter.state import FilterState, filter_states, only_filter_state
 from ipmfilter.step import step
-from ipmfilter.weigh import Clock
 
 # Observations whose reflections are applied together.
 _DEFERRED = 64
@@ -57,22 +57,40 @@ def _grouped(tree: PyTree, size: int) -> PyTree:
 class FilterLearner:
     """Keeps θ flat, and takes as many rows at once as leaves the answer unchanged."""
 
-    def __init__(self, options: Options, params: PyTree, state: FilterState, data: Batch, batch_size: int, most_rows: int, *, resumed: bool, revisits: bool):
+    def __init__(
+        self,
+        options: Options,
+        params: PyTree,
+        state: FilterState,
+        data: Batch,
+        batch_size: int,
+        most_rows: int,
+        *,
+        resumed: bool,
+        revisits: bool,
+    ):
         self.options, self.layout = options, Layout(params, state.mean)
         self.model, self.row_shape = data.model, data.y.shape[1:]
-        self.batch_size, self.revisits = batch_size, revisits
+        self.batch_size = batch_size
         self.carry = state._replace(mean=self.layout.current())
         self.start = self.carry if resumed else None
 
-        sample = data._replace(x=jax.tree.map(lambda leaf: leaf[:batch_size], data.x), y=data.y[:batch_size], weights=None)
+        sample = data._replace(
+            x=jax.tree.map(lambda leaf: leaf[:batch_size], data.x),
+            y=data.y[:batch_size],
+            weights=None,
+        )
         problem = self._problem(*batch_data(sample, self.layout.dtype))
-        self.plan = plan = make_plan(options, state, problem, self.layout)
+        plan = make_plan(options, state, problem, self.layout)
+        self.plan = dataclasses.replace(plan, revisits=revisits)
         outputs = jax.eval_shape(problem.linearise, self.carry.mean).outputs.size // len(sample.y)
 
         self.step_rows, self.step_multiple, self.starts_slowly = batch_size, 1, False
         plain = options.process_var is None and not upkeep.is_needed(options, plan)
         if plan.exact and plan.noise != "running" and options.process_var is None:
-            self.step_rows = min(best_rows(self.layout.size, outputs, options.fading_rows), most_rows)
+            self.step_rows = min(
+                best_rows(self.layout.size, outputs, options.fading_rows), most_rows
+            )
             self.starts_slowly = options.outlier_threshold is not None
         elif (
             plain
@@ -88,7 +106,15 @@ class FilterLearner:
 
     def _problem(self, inputs: PyTree, data: Data) -> Problem:
         options = self.options
-        return from_rows(self.model, inputs, data, self.row_shape, self.layout, options.likelihood, options.jacobian)
+        return from_rows(
+            self.model,
+            inputs,
+            data,
+            self.row_shape,
+            self.layout,
+            options.likelihood,
+            options.jacobian,
+        )
 
     def segment(self, carry: FilterState, rows: Batch) -> tuple[FilterState, Report]:
         total = len(rows.y)
@@ -99,9 +125,10 @@ class FilterLearner:
 
         def one_step(state: FilterState, item: Any) -> tuple[FilterState, tuple[Array, Array]]:
             (inputs, data), updates = item
-            revisits = state.revisits_end - state.rows if self.revisits else None
-            clock = Clock(state.steps if updates is None else updates, revisits)
-            state, predictions = step(self.options, self.plan, state, self._problem(inputs, data), self.layout, clock)
+            steps = state.steps if updates is None else updates
+            state, predictions = step(
+                self.options, self.plan, state, self._problem(inputs, data), self.layout, steps
+            )
             return state, (predictions, state.last_log_evidence)
 
         @jax.default_matmul_precision("highest")
@@ -112,7 +139,9 @@ class FilterLearner:
             if belief.energy is not None:
                 belief = stop_windup(belief, ceiling_for(self.plan.exact))
             state = state._replace(covariance=belief.form)
-            return state if self.options.outlier_threshold is None else lockout.recover(state), outputs
+            return state if self.options.outlier_threshold is None else lockout.recover(
+                state
+            ), outputs
 
         def in_steps_of(size: int) -> tuple[FilterState, Array, Array]:
             steps = _grouped(items, size)
@@ -142,7 +171,9 @@ class FilterLearner:
         return rarely(jnp.asarray(final), settle, lambda: carry)
 
     def view(self, carry: FilterState) -> tuple[PyTree, FilterState]:
-        return self.layout.params_at(carry.mean), carry._replace(mean=self.layout.unflatten(carry.mean))
+        return self.layout.params_at(carry.mean), carry._replace(
+            mean=self.layout.unflatten(carry.mean)
+        )
 
 
 class OptaxLearner:
@@ -150,12 +181,24 @@ class OptaxLearner:
 
     step_multiple = 1
 
-    def __init__(self, optimizer: optax.GradientTransformation, params: PyTree, state: PyTree, data: Batch, batch_size: int, likelihood: Likelihood, *, resumed: bool):
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        params: PyTree,
+        state: PyTree,
+        data: Batch,
+        batch_size: int,
+        likelihood: Likelihood,
+        *,
+        resumed: bool,
+    ):
         self.update = optax.with_extra_args_support(optimizer).update
         self.model, self.likelihood, self.step_rows = data.model, likelihood, batch_size
         self.carry = params, state
         self.wraps_filter = bool(filter_states(state))
-        self.start = epochs.flat_filter_state(state, params) if resumed and self.wraps_filter else None
+        self.start = (
+            epochs.flat_filter_state(state, params) if resumed and self.wraps_filter else None
+        )
         self.dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(params))
 
     def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
@@ -166,7 +209,9 @@ class OptaxLearner:
             return jax.tree.map(lambda a, b: jnp.where(useful, a, b), new, carry), report
 
         carry, report = lax.scan(one_step, carry, _grouped(tuple(rows[1:]), self.step_rows))
-        return carry, Report(report.predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped))
+        return carry, Report(
+            report.predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)
+        )
 
     def _predict(self, params: PyTree, inputs: PyTree, row_shape: tuple[int, ...]) -> Array:
         def one(row: PyTree) -> Array:
@@ -184,7 +229,9 @@ class OptaxLearner:
         useful = True if batch.present is None else batch.present[0]
         return (optax.apply_updates(params, updates), new), report, useful
 
-    def _gradient_step(self, params: PyTree, state: PyTree, batch: Batch) -> tuple[Any, Report, Any]:
+    def _gradient_step(
+        self, params: PyTree, state: PyTree, batch: Batch
+    ) -> tuple[Any, Report, Any]:
         inputs, data = batch_data(batch, self.dtype)
         assert data.finite_inputs is not None
         likelihood, missing = self.likelihood, jnp.isnan(data.target)
@@ -197,13 +244,21 @@ class OptaxLearner:
             observed = (sound & present)[:, None] & ~missing
             logits = outputs if likelihood.has_classes else outputs[..., 0]
             costs = likelihood.loss(logits, jnp.where(observed, data.target, 0))
-            costs = jnp.where(observed, costs, 0) * (1 if data.weights is None else data.weights[:, None])
+            costs = jnp.where(observed, costs, 0) * (
+                1 if data.weights is None else data.weights[:, None]
+            )
             count = jnp.sum(jnp.any(observed, axis=1))
-            return jnp.sum(costs) / jnp.maximum(count, 1).astype(self.dtype), (outputs, sound, count)
+            return jnp.sum(costs) / jnp.maximum(count, 1).astype(self.dtype), (
+                outputs,
+                sound,
+                count,
+            )
 
         (value, (outputs, sound, count)), grads = jax.value_and_grad(loss, has_aux=True)(params)
         value_fn: Callable[[PyTree], Array] = lambda params: loss(params)[0]
-        updates, state = self.update(grads, state, params, value=value, grad=grads, value_fn=value_fn)
+        updates, state = self.update(
+            grads, state, params, value=value, grad=grads, value_fn=value_fn
+        )
         finite = jnp.isfinite(value + optax.tree.norm(grads))
         outputs = jnp.where(data.finite_inputs[:, None, None], outputs, jnp.nan)
         skipped = jnp.sum(present & ~(sound & finite), dtype=jnp.int32)

@@ -56,15 +56,30 @@ class Loop:
     record_every: int | None = None
 
 
-def visiting_order(key: Array | None, epoch: Array | int, count: int, draws: int | None) -> Array | None:
+def visiting_order(
+    key: Array | None, epoch: Array | int, count: int, draws: int | None
+) -> Array | None:
     if key is None:
         return None
     key = jax.random.fold_in(key, epoch)
-    return jax.random.permutation(key, count) if draws is None else jax.random.randint(key, (draws,), 0, count)
+    return (
+        jax.random.permutation(key, count)
+        if draws is None
+        else jax.random.randint(key, (draws,), 0, count)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="loop")
-def run(loop: Loop, options: Options | None, params: PyTree, state: PyTree, arrays: tuple[PyTree, Array, Array | None], key: Array | None = None, filled: Array | None = None, final: Array | bool = True) -> FitResult:
+def run(
+    loop: Loop,
+    options: Options | None,
+    params: PyTree,
+    state: PyTree,
+    arrays: tuple[PyTree, Array, Array | None],
+    key: Array | None = None,
+    filled: Array | None = None,
+    final: Array | bool = True,
+) -> FitResult:
     """`arrays` is (x, y, weights). Only their first `filled` rows count, if that is given."""
     x, y, weights = arrays
     data = Batch(loop.model, with_float_inputs(loop.model, params, x), y, weights)
@@ -91,16 +106,28 @@ def run(loop: Loop, options: Options | None, params: PyTree, state: PyTree, arra
             end = jnp.minimum(start + stride, visits if filled is None else filled)
             indices = jnp.minimum(places, visits - 1)
             indices = indices if order is None else order[indices]
-            taken = jax.tree.map(lambda leaf: leaf.at[indices].get(mode="promise_in_bounds"), data[1:4])
-            carry, report = learner.segment(carry, Batch(loop.model, *taken, places < end if padded else None))
+            taken = jax.tree.map(
+                lambda leaf: leaf.at[indices].get(mode="promise_in_bounds"), data[1:4]
+            )
+            carry, report = learner.segment(
+                carry, Batch(loop.model, *taken, places < end if padded else None)
+            )
             report = report._replace(predictions=report.predictions.reshape(length, -1)[:stride])
-            return carry, (report, None if loop.record is None else loop.record(*learner.view(carry)))
+            return carry, (
+                report,
+                None if loop.record is None else loop.record(*learner.view(carry)),
+            )
 
         carry, (report, history) = lax.scan(segment, carry, jnp.arange(segments) * stride)
         predictions = report.predictions.reshape(segments * stride, -1)[:visits]
         if order is not None and loop.draws is None:
-            predictions = jnp.zeros_like(predictions).at[order].set(predictions, unique_indices=True)
-        return carry, (Report(predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)), history)
+            predictions = (
+                jnp.zeros_like(predictions).at[order].set(predictions, unique_indices=True)
+            )
+        return carry, (
+            Report(predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)),
+            history,
+        )
 
     if loop.epochs == 1:
         carry, (report, history) = epoch(learner.carry, jnp.int32(0))
@@ -110,19 +137,34 @@ def run(loop: Loop, options: Options | None, params: PyTree, state: PyTree, arra
     params, state = learner.view(learner.finish(carry, final))
     output = jax.eval_shape(lambda: loop.model(params, jax.tree.map(lambda leaf: leaf[0], data.x)))
     classes = outputs_a_target(output, y.shape[1:], loop.likelihood)
-    shape = (visits, *y.shape[1:], classes) if loop.likelihood.has_classes else (visits, *y.shape[1:])
-    return FitResult(params, state, report.predictions.reshape(shape), report.log_evidence, report.skipped, history)
+    shape = (
+        (visits, *y.shape[1:], classes) if loop.likelihood.has_classes else (visits, *y.shape[1:])
+    )
+    return FitResult(
+        params,
+        state,
+        report.predictions.reshape(shape),
+        report.log_evidence,
+        report.skipped,
+        history,
+    )
 
 
-def _learner(loop: Loop, options: Options | None, params: PyTree, state: PyTree, data: Batch, visits: int) -> Learner:
+def _learner(
+    loop: Loop, options: Options | None, params: PyTree, state: PyTree, data: Batch, visits: int
+) -> Learner:
     resumed, batch_size = state is not None, min(loop.batch_size, visits)
     if options is None:
         state = state if resumed else loop.optimizer.init(params)
-        return OptaxLearner(loop.optimizer, params, state, data, batch_size, loop.likelihood, resumed=resumed)
+        return OptaxLearner(
+            loop.optimizer, params, state, data, batch_size, loop.likelihood, resumed=resumed
+        )
     state = state if resumed else initial_state(options, params)
     most_rows = min(visits, (loop.record_every or visits) * batch_size)
     revisits = resumed or loop.epochs > 1
-    return FilterLearner(options, params, state, data, batch_size, most_rows, resumed=resumed, revisits=revisits)
+    return FilterLearner(
+        options, params, state, data, batch_size, most_rows, resumed=resumed, revisits=revisits
+    )
 
 
 def _several_epochs(epoch: Any, learner: Learner, epochs: int) -> tuple[Any, Report, PyTree]:
@@ -132,9 +174,14 @@ def _several_epochs(epoch: Any, learner: Learner, epochs: int) -> tuple[Any, Rep
         carry, first = before
         carry = lax.cond(number > 0, learner.next_epoch, lambda same: same, carry)
         carry, (report, history) = epoch(carry, number)
-        return (carry, jax.tree.map(lambda a, b: jnp.where(number == 0, a, b), report, first)), history
+        return (
+            carry,
+            jax.tree.map(lambda a, b: jnp.where(number == 0, a, b), report, first),
+        ), history
 
     epoch = jax.jit(epoch)  # traced once, for its shapes and for the loop
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(epoch, learner.carry, jnp.int32(0))[1][0])
-    (carry, report), history = lax.scan(advance, (learner.carry, blank), jnp.arange(epochs, dtype=jnp.int32))
+    (carry, report), history = lax.scan(
+        advance, (learner.carry, blank), jnp.arange(epochs, dtype=jnp.int32)
+    )
     return carry, report, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), history)
