@@ -5,6 +5,7 @@ from ipmfilter.covariance.diagonal import diagonal
 from ipmfilter.covariance.full import full
 from ipmfilter.covariance.low_rank import low_rank
 from ipmfilter.epochs import next_epoch
+from ipmfilter.gradients import gradient_filter
 from ipmfilter.likelihoods import Likelihood, bernoulli, categorical, poisson
 from ipmfilter.linearise import Batch
 from ipmfilter.loops.fitting import fit, fit_stream
@@ -25,6 +26,7 @@ __all__ = [
     "fit",
     "fit_stream",
     "full",
+    "gradient_filter",
     "ipm",
     "kalman",
     "low_rank",

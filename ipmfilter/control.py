@@ -1,5 +1,7 @@
 """Control flow and small products that stay cheap under `vmap` and XLA's CPU backend."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,21 +36,53 @@ def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     return lax.cond(_in_any_run(needed), rare, usual)
 
 
+def runs_side_by_side(tree: Any) -> int:
+    """How many runs an enclosing `vmap` is tracing these arrays for; 1 if there is none."""
+    sizes = [1]
+
+    @custom_vmap
+    def probe(flags: list[Array]) -> list[Array]:
+        return flags
+
+    @probe.def_vmap
+    def note(size: int, batched: list[list[bool]], flags: list[Array]) -> tuple[Any, Any]:
+        sizes.append(size)
+        return probe(flags), batched[0]
+
+    traced = [leaf for leaf in jax.tree.leaves(tree) if is_traced(leaf)]
+    if traced:
+        probe([leaf.ravel()[:1] == leaf.ravel()[:1] for leaf in traced])
+    return math.prod(sizes)
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _vector_product(first: Array, second: Array) -> Array:
+    # A CPU always multiplies in full precision. Asking for it there only selects a slow kernel.
+    on_cpu = functools.partial(jnp.matmul, precision="default")
+    return lax.platform_dependent(first, second, cpu=on_cpu, default=jnp.matmul)
 
 
 def matvec(matrix: Array, vector: Array) -> Array:
     """Contracts the last axis of `matrix` with `vector`."""
     if vector.size <= FUSED_LENGTH or matrix.size == vector.size:
         return jnp.sum(matrix * lax.broadcast(vector, matrix.shape[:-1]), axis=-1)
-    return matrix @ vector
+    return _vector_product(matrix, vector)
 
 
 def vecmat(vector: Array, matrix: Array) -> Array:
-    if matrix.size <= FUSED_LENGTH**2:
+    if matrix.size <= FUSED_LENGTH**2 or vector.size == 1:
         return jnp.sum(vector[:, None] * matrix, axis=0)
-    return vector @ matrix
+    return _vector_product(vector, matrix)
+
+
+def squared_norm(vectors: Array) -> Array:
+    """Along the last axis."""
+    if vectors.shape[-1] > 32 and vectors.size == vectors.shape[-1]:
+        return _vector_product(vectors.ravel(), vectors.ravel()).reshape(vectors.shape[:-1])
+    return jnp.sum(vectors**2, axis=-1)
 
 
 def divide(top: Array, bottom: Array, default: Array | float = 0.0) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import optax
 
 from ipmfilter.adapter import as_transformation
-from ipmfilter.covariance.form import Covariance
+from ipmfilter.covariance.form import Covariance, checked_covariance
 from ipmfilter.covariance.full import full
 from ipmfilter.layout import PyTree
 from ipmfilter.likelihoods import Gaussian, Likelihood
@@ -99,7 +99,7 @@ def kalman(
     """
     options = checked_options(
         "kalman",
-        covariance=_checked_covariance(covariance),
+        covariance=checked_covariance(covariance, full()),
         noise_var=noise_var,
         prior_var=prior_var,
         prior_cov=prior_cov,
@@ -166,7 +166,7 @@ def ekf(
     """
     options = checked_options(
         "ekf",
-        covariance=_checked_covariance(covariance),
+        covariance=checked_covariance(covariance, full()),
         noise_var=noise_var,
         prior_var=prior_var,
         prior_cov=prior_cov,
@@ -180,14 +180,3 @@ def ekf(
         jacobian=jacobian,
     )
     return as_transformation(options)
-
-
-def _checked_covariance(covariance: Any) -> Covariance:
-    if covariance is None:
-        return full()
-    if not isinstance(covariance, Covariance):
-        raise TypeError(
-            "`covariance` must be full(), block_diagonal(), low_rank(rank) or diagonal(), "
-            f"with the parentheses; got {covariance!r}."
-        )
-    return covariance

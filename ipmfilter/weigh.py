@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ipmfilter import noise, prior
-from ipmfilter.control import divide, matvec, saturating_add
+from ipmfilter.control import divide, matvec, saturating_add, squared_norm
 from ipmfilter.covariance.rows import Rows
 from ipmfilter.likelihoods import Likelihood
 from ipmfilter.linearise import Data, Linearisation
@@ -34,7 +34,7 @@ def screen(likelihood: Likelihood, local: Linearisation, data: Data) -> tuple[Ar
     outputs = jnp.where(missing[..., None], 0, local.outputs)
     # Squares, since the filter will form them.
     size = jnp.sum(outputs**2, axis=-1) + jnp.where(missing, 0, data.target) ** 2
-    size += jnp.where(missing, 0, jnp.sum(local.jacobian**2, axis=(-2, -1)))
+    size += jnp.where(missing, 0, jnp.sum(squared_norm(local.jacobian), axis=-1))
     valid = missing | likelihood.is_valid(data.target, local.outputs.shape[-1])
     sound = jnp.all(valid & jnp.isfinite(size), axis=1)
     if data.finite_inputs is not None:

@@ -48,3 +48,12 @@ class Covariance(abc.ABC):
     @abc.abstractmethod
     def identity(self, sizes: Sequence[int], dtype: Any) -> Form:
         """V = I for leaves of the given sizes."""
+
+
+def checked_covariance(covariance: Any, default: Covariance) -> Covariance:
+    if covariance is not None and not isinstance(covariance, Covariance):
+        raise TypeError(
+            "`covariance` must be full(), block_diagonal(), low_rank(rank) or diagonal(), "
+            f"with the parentheses; got {covariance!r}."
+        )
+    return covariance or default

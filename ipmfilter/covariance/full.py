@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,14 +10,15 @@ from jax import Array, lax
 from ipmfilter.control import rarely, root_or_zero, vecmat
 from ipmfilter.covariance import gram, lanes
 from ipmfilter.covariance.form import Covariance
-from ipmfilter.covariance.reflection import Deferred, Eager, absorb_in_turn, reflect
+from ipmfilter.covariance.reflection import absorb_in_turn, reflect
+from ipmfilter.covariance.roots import Deferred, Eager, Root
 from ipmfilter.covariance.rows import Rows, Seen
 
 # Bounds on hᵀVh / λ, and on how much of it the block's earlier rows may cancel.
 _LARGEST_BLOCK_GAIN = 1e4
 _LARGEST_CANCELLATION = 300.0
 _LANES_UP_TO = 16
-DEFERRED_FROM = 160
+DEFERRED_FROM = 256
 
 
 class Full(NamedTuple):
@@ -65,7 +66,7 @@ class Full(NamedTuple):
             def finish() -> tuple[Full, Array, Seen]:
                 spread = self.colour(whitened)
                 downdate = block.downdate(jnp.eye(len(pivots), dtype=pivots.dtype))
-                root = self.root - whitened.T @ (downdate @ spread)
+                root = gram.subtract_product(self.root, whitened, downdate @ spread)
                 shift = vecmat(block.coefficients, spread)
                 return Full(root).inflate(rows.growth()[-1]), shift, seen
 
@@ -135,12 +136,8 @@ class Full(NamedTuple):
 class Streaming(NamedTuple):
     """A `Full` in the middle of a run of single rows, its reflections still waiting."""
 
-    waiting: Deferred
+    waiting: Root
     growth: Array
-
-    @classmethod
-    def open(cls, form: Full, capacity: int) -> Self:
-        return cls(Deferred.open(form.root, capacity), jnp.ones((), form.root.dtype))
 
     def absorb(self, rows: Rows) -> tuple["Streaming", Array, Seen]:
         growth = self.growth * rows.growth()
@@ -162,8 +159,8 @@ def uses_lanes(dimension: int, outputs: int) -> bool:
 def block_rows(dimension: int, outputs: int) -> int:
     """How many rows `shortcut` takes at its best."""
     if uses_lanes(dimension, outputs):
-        return 32 * lanes.LANE_LENGTH
-    observations = 32 if dimension < 128 else 64 if dimension < 768 else 128
+        return (64 if dimension <= 5 else 32) * lanes.LANE_LENGTH
+    observations = 32 if dimension < 384 else 64 if dimension < 1536 else 128
     return max(1, observations // outputs)
 
 

@@ -1,5 +1,6 @@
 """Conditioning on a block of rows at once, through the Cholesky factor of its innovations."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax.scipy.linalg import solve_triangular
 
 from ipmfilter.control import matvec, root_or_zero, vecmat
 from ipmfilter.covariance.rows import Rows, Seen
+
+_UNTHREADED_ENTRIES = 512
 
 
 def cholesky(matrix: Array) -> Array:
@@ -19,7 +22,21 @@ def cholesky(matrix: Array) -> Array:
 def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
     if len(lower) == 1:
         return right / lower
-    return solve_triangular(lower, right, lower=True, trans=int(transposed))
+    solve = functools.partial(solve_triangular, lower, lower=True, trans=int(transposed))
+    size, columns = right.shape
+    if size > 64 or columns > 64 or right.size <= _UNTHREADED_ENTRIES:
+        return solve(right)
+    # On larger systems OpenBLAS starts threads, which then spin and slow XLA's own for a while.
+    width = _UNTHREADED_ENTRIES // size
+    pieces = jnp.pad(right, ((0, 0), (0, -columns % width))).reshape(size, -1, width)
+    lowers = lax.broadcast(lower, pieces.shape[1:2])
+    solved = solve_triangular(lowers, pieces.swapaxes(0, 1), lower=True, trans=int(transposed))
+    return solved.swapaxes(0, 1).reshape(size, -1)[:, :columns]
+
+
+def subtract_product(matrix: Array, lefts: Array, rights: Array) -> Array:
+    """matrix - leftsᵀ rights. The transpose is made first, for a faster kernel on CPUs."""
+    return matrix - lax.optimization_barrier(lefts.T) @ rights
 
 
 def gram(vectors: Array) -> Array:

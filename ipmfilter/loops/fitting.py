@@ -14,7 +14,7 @@ from jax import Array
 from ipmfilter import epochs as epoch_rules
 from ipmfilter.adapter import Filter, checked_batch
 from ipmfilter.checks import hashable, optional_module, require_count
-from ipmfilter.control import is_traced
+from ipmfilter.control import is_traced, runs_side_by_side
 from ipmfilter.layout import PyTree
 from ipmfilter.likelihoods import Gaussian, Likelihood
 from ipmfilter.linearise import Batch, Model
@@ -87,6 +87,9 @@ def fit(
         record=None if record_every is None else record or _parameters,
     )
     data = checked_batch(Batch(model, x, y, weights), params, loop.likelihood)
+    loop = dataclasses.replace(
+        loop, runs=runs_side_by_side((options, params, state, data[1:], key))
+    )
     if progress:
         result = _fit_with_progress(optimizer, loop, options, params, state, data, key)
     else:

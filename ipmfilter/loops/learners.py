@@ -15,6 +15,7 @@ from ipmfilter.adapter import batch_data
 from ipmfilter.condition import Belief, best_rows, ceiling_for, stop_windup
 from ipmfilter.control import rarely, saturating_add
 from ipmfilter.covariance.full import DEFERRED_FROM, Full, Streaming
+from ipmfilter.covariance.roots import Deferred, Unrolled
 from ipmfilter.layout import Layout, PyTree
 from ipmfilter.likelihoods import Likelihood
 from ipmfilter.linearise import Batch, Data, Problem, from_rows, outputs_a_target
@@ -24,7 +25,9 @@ from ipmfilter.state import FilterState, filter_states, only_filter_state
 from ipmfilter.step import step
 
 # Observations whose reflections are applied together.
-_DEFERRED = 64
+_DEFERRED = 16
+_UNROLLED_RUNS = 64
+_UNROLLED_UP_TO = 8
 
 
 class Report(NamedTuple):
@@ -68,6 +71,7 @@ class FilterLearner:
         *,
         resumed: bool,
         revisits: bool,
+        runs: int,
     ):
         self.options, self.layout = options, Layout(params, state.mean)
         self.model, self.row_shape = data.model, data.y.shape[1:]
@@ -86,6 +90,9 @@ class FilterLearner:
         outputs = jax.eval_shape(problem.linearise, self.carry.mean).outputs.size // len(sample.y)
 
         self.step_rows, self.step_multiple, self.starts_slowly = batch_size, 1, False
+        self.streams = False
+        unrolls = runs >= _UNROLLED_RUNS and self.layout.size <= _UNROLLED_UP_TO
+        unrolls &= options.forgetting is None and options.outlier_threshold is None
         plain = options.process_var is None and not upkeep.is_needed(options, plan)
         if plan.exact and plan.noise != "running" and options.process_var is None:
             self.step_rows = min(
@@ -95,14 +102,20 @@ class FilterLearner:
         elif (
             plain
             and isinstance(state.covariance, Full)
-            and self.layout.size >= DEFERRED_FROM
+            and (unrolls or self.layout.size >= DEFERRED_FROM)
             and batch_size * outputs < 8
             and plan.iterations == 1
             and plan.prior != "by_feature"
         ):
-            rows = min(_DEFERRED // outputs, options.fading_rows, most_rows)
-            self.step_multiple = max(1, rows // batch_size)
-        self.waiting = self.step_multiple * batch_size * outputs
+            self.streams = True
+            if not unrolls:
+                rows = min(_DEFERRED // outputs, options.fading_rows, most_rows)
+                self.step_multiple = max(1, rows // batch_size)
+                self.streams = self.step_multiple > 1
+        deferred = functools.partial(
+            Deferred.open, capacity=self.step_multiple * batch_size * outputs
+        )
+        self.open_root = Unrolled.open if unrolls else deferred
 
     def _problem(self, inputs: PyTree, data: Data) -> Problem:
         options = self.options
@@ -133,7 +146,11 @@ class FilterLearner:
 
         @jax.default_matmul_precision("highest")
         def deferring(state: FilterState, items: Any) -> tuple[FilterState, tuple[Array, Array]]:
-            state = state._replace(covariance=Streaming.open(state.covariance, self.waiting))
+            state = state._replace(
+                covariance=Streaming(
+                    self.open_root(state.covariance.root), jnp.ones((), self.layout.dtype)
+                )
+            )
             state, outputs = lax.scan(one_step, state, items)
             belief = Belief(state.covariance.close(), state.energy)
             if belief.energy is not None:
@@ -147,6 +164,8 @@ class FilterLearner:
             steps = _grouped(items, size)
             if self.step_multiple > 1:
                 state, outputs = lax.scan(deferring, carry, _grouped(steps, self.step_multiple))
+            elif self.streams:
+                state, outputs = deferring(carry, steps)
             else:
                 state, outputs = lax.scan(one_step, carry, steps)
             return state, outputs[0].reshape(total, -1), jnp.sum(outputs[1])

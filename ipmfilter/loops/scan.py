@@ -50,6 +50,7 @@ class Loop:
     likelihood: Likelihood = dataclasses.field(compare=False)
     likelihood_type: type
     batch_size: int
+    runs: int = 1  # side by side, under `vmap`
     epochs: int = 1
     draws: int | None = None
     record: Callable[[PyTree, PyTree], PyTree] | None = None
@@ -97,6 +98,24 @@ def run(
     segments, length = -(-visits // stride), -(-stride // group) * group
     padded = filled is not None or segments * length > visits
 
+    def take(order: Array | None, start: Array, leaf: Array) -> Array:
+        if order is not None or length > stride:
+            indices = jnp.minimum(start + jnp.arange(length), visits - 1)
+            return leaf.at[indices if order is None else order[indices]].get(
+                mode="promise_in_bounds"
+            )
+        last = (segments - 1) * stride
+        tail = jnp.pad(
+            leaf[last:],
+            [(0, last + length - visits)] + [(0, 0)] * (leaf.ndim - 1),
+            constant_values=1,
+        )
+        return (
+            tail
+            if segments == 1
+            else jnp.where(start == last, tail, lax.dynamic_slice_in_dim(leaf, start, length))
+        )
+
     def epoch(carry: Any, number: Array) -> tuple[Any, tuple[Report, PyTree]]:
         order = visiting_order(key, number, len(y), loop.draws)
 
@@ -104,11 +123,7 @@ def run(
         def segment(carry: Any, start: Array) -> tuple[Any, tuple[Report, PyTree]]:
             places = start + jnp.arange(length)
             end = jnp.minimum(start + stride, visits if filled is None else filled)
-            indices = jnp.minimum(places, visits - 1)
-            indices = indices if order is None else order[indices]
-            taken = jax.tree.map(
-                lambda leaf: leaf.at[indices].get(mode="promise_in_bounds"), data[1:4]
-            )
+            taken = jax.tree.map(functools.partial(take, order, start), data[1:4])
             carry, report = learner.segment(
                 carry, Batch(loop.model, *taken, places < end if padded else None)
             )
@@ -163,7 +178,15 @@ def _learner(
     most_rows = min(visits, (loop.record_every or visits) * batch_size)
     revisits = resumed or loop.epochs > 1
     return FilterLearner(
-        options, params, state, data, batch_size, most_rows, resumed=resumed, revisits=revisits
+        options,
+        params,
+        state,
+        data,
+        batch_size,
+        most_rows,
+        resumed=resumed,
+        revisits=revisits,
+        runs=loop.runs,
     )
 
 
