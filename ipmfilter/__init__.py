@@ -12,6 +12,7 @@ from ipmfilter.loops.fitting import fit, fit_stream
 from ipmfilter.optimizers import ekf, ipm, kalman
 from ipmfilter.readout import posterior
 from ipmfilter.stochastic_gradient import sgd
+from ipmfilter.sweeps.run import sweep
 
 __version__ = "0.1.0"
 
@@ -34,4 +35,5 @@ __all__ = [
     "poisson",
     "posterior",
     "sgd",
+    "sweep",
 ]

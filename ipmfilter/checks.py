@@ -25,6 +25,12 @@ def require_count(name: str, value: Any) -> int:
     return int(value)
 
 
+def require_key(key: Any) -> Any:
+    if isinstance(key, numbers.Integral):
+        raise TypeError(f"`key` must be a JAX key: pass jax.random.key({key}).")
+    return key
+
+
 def require(name: str, value: Any, holds: Callable[[np.ndarray], Any], wanted: str) -> None:
     """Checks every number in `value`, unless it is traced."""
     for leaf in jax.tree.leaves(value):

@@ -1,1 +1,1 @@
-"""Loops over an optimizer: arrays, streams and sweeps."""
+"""Loops over an optimizer: arrays and streams."""

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from tqdm.auto import tqdm
 
 from ipmfilter import epochs as epoch_rules
 from ipmfilter.adapter import Filter, checked_batch
-from ipmfilter.checks import hashable, optional_module, require_count
+from ipmfilter.checks import hashable, require_count, require_key
 from ipmfilter.control import is_traced, runs_side_by_side
 from ipmfilter.layout import PyTree
 from ipmfilter.likelihoods import Gaussian, Likelihood
@@ -77,8 +78,7 @@ def fit(
         raise ValueError("`record` needs `record_every`, the number of steps between records.")
     if draws is not None and (key is None or epochs != 1):
         raise ValueError("`draws` samples rows at random: pass a `key`, and leave `epochs` at 1.")
-    if isinstance(key, int | np.integer):
-        raise TypeError(f"`key` must be a JAX key: pass jax.random.key({key}).")
+    require_key(key)
     loop = dataclasses.replace(
         loop,
         epochs=require_count("epochs", epochs),
@@ -137,7 +137,7 @@ def fit_stream(
     feeder = _Feeder(optimizer, loop, options, params, state, whole_batches=batch_size is None)
 
     def feed_all() -> None:
-        for batch in _bar(batches, unit="batch") if progress else batches:
+        for batch in tqdm(batches, unit="batch") if progress else batches:
             if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
                 raise TypeError(f"Each batch must be (x, y) or (x, y, weights); got {type(batch)}.")
             if np.shape(batch[1])[:1] != (0,):
@@ -154,10 +154,6 @@ def fit_stream(
 
 def _parameters(params: PyTree, state: PyTree) -> PyTree:
     return params
-
-
-def _bar(items: Iterable[Any], **settings: Any) -> Iterable[Any]:
-    return optional_module("tqdm.auto", "progress").tqdm(items, **settings)
 
 
 def _prepare(
@@ -286,7 +282,7 @@ def _fit_with_progress(
 
     def feed_all() -> None:
         order = np.arange(visits)
-        for epoch, first in _bar(pieces, unit="piece"):
+        for epoch, first in tqdm(pieces, unit="piece"):
             if first == 0 and key is not None:
                 order = np.asarray(visiting_order(key, epoch, len(data.y), loop.draws))
             if first == 0 and epoch and has_filter:

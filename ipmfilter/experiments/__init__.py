@@ -1,0 +1,1 @@
+"""The papers' experiments, a demonstration on real data, and the command line."""

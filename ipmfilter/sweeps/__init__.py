@@ -1,0 +1,1 @@
+"""Many runs of one function, over seeds and settings."""
