@@ -130,7 +130,8 @@ def _read_loss(
         raise ValueError(f"`value` must be one number, the loss; got shape {jnp.shape(value)}.")
     if not isinstance(value, jax.core.Tracer) and value < 0:
         raise ValueError(
-            f"`value` is {value}, but its square root is the residual. Use a loss that is not negative."
+            f"`value` is {value}, but its square root is the residual. Use a loss that is not "
+            "negative."
         )
     return linearise.from_loss(grads, value, layout)
 
@@ -141,7 +142,8 @@ def checked_batch(batch: Batch, params: PyTree, likelihood: Likelihood) -> Batch
     count = row_count(x)
     if y.shape[:1] != (count,) or not y.size:
         raise ValueError(
-            f"`x` has {count} rows and `y` has shape {y.shape}. Give one target a row, and at least one row."
+            f"`x` has {count} rows and `y` has shape {y.shape}. Give one target a row, and at "
+            "least one row."
         )
     weights = None if batch.weights is None else as_array("weights", batch.weights)
     if weights is not None and weights.shape != (count,):

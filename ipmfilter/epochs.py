@@ -68,14 +68,17 @@ def begin_epoch(
         return state
     began, number = state.epoch.start, state.epoch.number + 1
     kept = kept_after(number.astype(state.mean.dtype))
+    # Forgetting will fade the kept part again, and the rows must make up for that.
+    faded = state.prior.faded if start is None else divide(state.prior.faded, start.prior.faded)
+    share = 1 - kept * faded
     fresh = functools.partial(_toward_prior, state, kept, sizes)
     if start is None:
         new = fresh()
     else:
         began = jnp.maximum(began, start.rows)
-        new = lax.cond(start.rows > 0, lambda: _toward(state, kept, start), fresh)
+        new = lax.cond(start.rows > 0, lambda: _toward(state, kept, share, start), fresh)
     end = saturating_add(state.rows, state.rows - began)
-    new = new._replace(epoch=Epoch(number, jnp.copy(state.rows), end, 1 - kept))
+    new = new._replace(epoch=Epoch(number, jnp.copy(state.rows), end, share))
     # Called before any row, as at the top of a loop, it changes nothing.
     return jax.tree.map(functools.partial(jnp.where, state.rows > began), new, state)
 
@@ -109,7 +112,7 @@ def _toward_prior(state: FilterState, kept: Array, sizes: tuple[int, ...]) -> Fi
     return state._replace(prior=known._replace(precision=precision, held=held, faded=faded))
 
 
-def _toward(state: FilterState, kept: Array, start: FilterState) -> FilterState:
+def _toward(state: FilterState, kept: Array, share: Array, start: FilterState) -> FilterState:
     """What was known at `start` plays the prior's part, so that older data keeps its weight."""
     unit = state.prior.unit
     then = start.covariance.inflate(
@@ -117,11 +120,11 @@ def _toward(state: FilterState, kept: Array, start: FilterState) -> FilterState:
     )
     away = divide(state.mean - start.mean, unit)
     if isinstance(then, Full):
-        new = _pulled(_discounted(state, kept), away, jnp.full_like(unit, 1 - kept), then)
+        new = _pulled(_discounted(state, kept), away, jnp.full_like(unit, share), then)
     else:
-        new = _pulled(_discounted(state, kept), away, (1 - kept) / then.variances(), None)
+        new = _pulled(_discounted(state, kept), away, share / then.variances(), None)
     totals, surrogate = jax.tree.map(
-        lambda now, earlier: now + (1 - kept) * earlier,
+        lambda now, earlier: now + share * earlier,
         (new.noise.totals, new.surrogate),
         (start.noise.totals, start.surrogate),
     )
@@ -129,7 +132,7 @@ def _toward(state: FilterState, kept: Array, start: FilterState) -> FilterState:
     return new._replace(
         noise=new.noise._replace(totals=totals),
         surrogate=surrogate,
-        prior=new.prior._replace(held=held),
+        prior=new.prior._replace(held=held, faded=start.prior.faded),
     )
 
 

@@ -58,7 +58,7 @@ def gradient_filter(
     Example:
         >>> import ipmfilter
         >>> x = jnp.linspace(-1, 1, 64)
-        >>> fitted = ipmfilter.fit(gradient_filter(), jnp.dot, 0.0, x, 5000 * x, epochs=20)
+        >>> fitted = ipmfilter.fit(gradient_filter(), jnp.dot, 0.0, x, 5000 * x, epochs=100)
         >>> print(f"{fitted.params:.0f}")
         5000
     """
@@ -70,11 +70,19 @@ def gradient_filter(
         flat = layout.current()
         size = _norm(flat)
         size = jnp.where(size > 0, size, 1)
-        vectors = (jnp.zeros_like(flat) for _ in range(2))
-        sizes = (jnp.zeros_like(size) for _ in range(3))
-        counters = (jnp.zeros((), jnp.int32) for _ in range(3))
-        form = chosen.identity(layout.sizes, layout.dtype)
-        return GradientFilterState(form, *vectors, size, _FIRST_STEP * size, *sizes, *counters)
+        return GradientFilterState(
+            covariance=chosen.identity(layout.sizes, layout.dtype),
+            momentum=jnp.zeros_like(flat),
+            travelled=jnp.zeros_like(flat),
+            start_size=size,
+            length=_FIRST_STEP * size,
+            gradient_size=jnp.zeros_like(size),
+            peak_size=jnp.zeros_like(size),
+            direction_size=jnp.zeros_like(size),
+            reversals=jnp.int32(0),
+            steps=jnp.int32(0),
+            skipped=jnp.int32(0),
+        )
 
     def update(
         updates: PyTree, state: GradientFilterState, params: PyTree = None, **extra: Any

@@ -98,7 +98,7 @@ def check_targets(target: Any, classes: int, likelihood: Likelihood) -> None:
 
 
 def finite_rows(inputs: PyTree) -> tuple[PyTree, Array]:
-    """The inputs with ones for NaN and infinity, which keeps gradients finite, and the good rows."""
+    """The inputs with ones for NaN and infinity, to keep gradients finite; and the good rows."""
     finite = jax.tree.map(jnp.isfinite, inputs)
     good = [leaf.all(axis=tuple(range(1, leaf.ndim))) for leaf in jax.tree.leaves(finite)]
     cleaned = jax.tree.map(lambda x, ok: jnp.where(ok, x, jnp.ones_like(x)), inputs, finite)
@@ -112,8 +112,8 @@ def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             continue
         trial = [*leaves[:index], jnp.asarray(leaf, float), *leaves[index + 1 :]]
-        row = structure.unflatten(
-            [jax.ShapeDtypeStruct(part.shape[1:], part.dtype) for part in trial]
+        row = jax.tree.unflatten(
+            structure, [jax.ShapeDtypeStruct(part.shape[1:], part.dtype) for part in trial]
         )
         try:
             with warnings.catch_warnings(action="error"):
@@ -121,7 +121,7 @@ def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
         except (TypeError, ValueError, IndexError, Warning):
             continue
         leaves = trial
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _jacobian(function: Callable[[Array], Array], point: Array, mode: str) -> tuple[Array, Array]:
@@ -252,5 +252,10 @@ def from_loss(grads: PyTree, value: Any, layout: Layout) -> Problem:
     residual = jnp.sqrt(jnp.where(value == 0, 1, value))
     slope = jnp.where(value == 0, 0, layout.flatten(grads) / (2 * residual))
     output = jnp.where(value == 0, 0, residual)
-    fixed = Linearisation(output.reshape(1, 1, 1), slope.reshape(1, 1, 1, -1))
-    return Problem(Data(jnp.zeros((1, 1), layout.dtype)), (), lambda _: fixed, None)
+    start = layout.current()
+
+    def linearise(flat: Array) -> Linearisation:
+        moved = output + jnp.sum(slope * (flat - start))
+        return Linearisation(moved.reshape(1, 1, 1), slope.reshape(1, 1, 1, -1))
+
+    return Problem(Data(jnp.zeros((1, 1), layout.dtype)), (), linearise, None)

@@ -21,7 +21,7 @@ def recover(state: FilterState) -> FilterState:
 
     def restart() -> FilterState:
         form, ones = state.covariance, jnp.ones_like(state.mean)
-        # Widening each variance to the prior's would keep stale correlations. Drift washes them out.
+        # Scaling each variance up to the prior's would keep stale correlations.
         form = form.inflate(divide(ones * 1e-6, form.variances(), 1)).add_variance(ones)
         totals, remainder, surrogate = jax.tree.map(
             jnp.zeros_like, (state.noise.totals, state.noise.remainder, state.surrogate)

@@ -16,6 +16,7 @@ from ipmfilter.state import FilterState, Noise
 SLOTS = 32
 # A running estimate weighs observation t by t to this power, which buries the early errors.
 _RECENCY = 2.0
+_FAR_BELOW, _GUESS_LASTS = 100.0, 5.0
 
 
 def initial_noise(options: Options, layout: Layout, is_full: bool) -> Noise:
@@ -74,14 +75,19 @@ def learn_running(
     kept = 1 + counted * fade * ((1 + counted) / (1 + counted + added)) ** (
         _RECENCY / (1 + _RECENCY)
     )
+    # An average would shed a first guess that is far too large only slowly.
+    excess = jnp.clip(_FAR_BELOW * divide(squares, added, 1), 1e-12, 1)
+    shed = excess ** (added / (kept + added) * jnp.exp(-counted / _GUESS_LASTS))
     variance = jnp.maximum(
-        variance * (kept + squares) / (kept + added), jnp.minimum(floor, variance)
+        variance * shed * (kept + squares) / (kept + added), jnp.minimum(floor, variance)
     )
     totals = noise.totals.at[1, :used].set(kept + added - 1)
     return noise._replace(variance=_put(noise.variance, variance), totals=totals)
 
 
-def learn_determined(noise: Noise, rows: Rows, fitted: Array, floor: Array) -> tuple[Noise, Array]:
+def learn_determined(
+    noise: Noise, rows: Rows, fitted: Array, share: Array | float, floor: Array
+) -> tuple[Noise, Array]:
     """λ from the residuals at a solution that used up `fitted` degrees of freedom.
 
     Also returns the new λ over the old, for each output.
@@ -91,6 +97,7 @@ def learn_determined(noise: Noise, rows: Rows, fitted: Array, floor: Array) -> t
     used = slots_used(outputs)
     count = by_slot((rows.weight > 0).astype(floor.dtype))
     spare = jnp.maximum(count * (1 - divide(fitted.astype(floor.dtype), jnp.sum(count))), 0)
+    spare *= jnp.mean(share)
     variance, counted = noise.variance[:used], noise.totals[1, :used]
     ratio = divide(counted + by_slot(rows.weight * rows.residual**2), counted + spare, 1)
     ratio = jnp.maximum(ratio, jnp.minimum(divide(floor, variance, 1), 1))

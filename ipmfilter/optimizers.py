@@ -134,13 +134,14 @@ def ekf(
 
     Args:
         noise_var: λ. A number, one an output, or a schedule of the update count.
-            Left out, it is learned.
+            Left out, it is learned: for each output, or as one number past 32 outputs.
         prior_var: V₀ around the starting parameters, as a number or a pytree prefix.
             Left out, it is scaled from the data.
         prior_cov: a dense V₀ instead, over the trainable parameters in `ravel_pytree` order.
         iterations: the most inner steps. Above 1 the model is relinearised, and the
             observation still counts once. By default there is one step; with
             another likelihood, up to 20 where one would move a logit or log rate by over 4.
+            From 10 up, a batch with more targets than parameters is solved as a curve fit.
         forgetting: the weight in (0, 1] that is left after each row of age.
         process_var: random-walk variance added before each row, as a number or a pytree
             prefix. With the full covariance it costs O(d³) a row.

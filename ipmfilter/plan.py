@@ -103,7 +103,9 @@ def _is_affine(predict: Callable[[PyTree], Any], layout: Layout, chosen: Sequenc
     leaves, structure = jax.tree.flatten(layout.mean)
 
     def at(moving: dict[int, Array]) -> Array:
-        mean = structure.unflatten([moving.get(index, leaf) for index, leaf in enumerate(leaves)])
+        mean = jax.tree.unflatten(
+            structure, [moving.get(index, leaf) for index, leaf in enumerate(leaves)]
+        )
         return jnp.asarray(predict(layout.params_from(mean)), layout.dtype)
 
     def slopes(moving: dict[int, Array]) -> dict[int, Array]:

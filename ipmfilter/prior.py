@@ -29,6 +29,7 @@ _INNER_WIDTH = 1.0  # times the leaf's size at the start
 _OUTER_WIDTH = 1.0  # the effect of a leaf that enters linearly, over the targets' size
 _LARGEST_EFFECT = 2.0  # of any one parameter, over the targets' size
 _CALIBRATION_ROWS = 64
+_SHORT_VECTOR = 8  # may hold the parameters of a curve, each in its own unit
 
 # Over the epochs, a default prior moves to this many times the variance that the data favours:
 # a little wider fits networks better, and much wider leaves a GLM's estimate unbiased.
@@ -80,7 +81,10 @@ def per_parameter(name: str, prefix: Any, layout: Layout) -> Array:
 def _magnitude(leaf: Array) -> Array:
     typical = root_or_zero(jnp.sum(leaf**2) / max(leaf.size, 1))
     fan_in = max(math.prod(leaf.shape[:-1]), 1)
-    return jnp.full(leaf.size, jnp.where(typical > 0, typical, fan_in**-0.5))
+    typical = jnp.where(typical > 0, typical, fan_in**-0.5)
+    if leaf.ndim == 1 and leaf.size <= _SHORT_VECTOR:
+        return jnp.where(leaf != 0, jnp.minimum(typical, 5 * jnp.abs(leaf)), typical)
+    return jnp.full(leaf.size, typical)
 
 
 def offset(state: FilterState) -> Array:
@@ -105,7 +109,7 @@ def feature_width(options: Options, plan: Plan, dtype: Any) -> float:
     if plan.exact:
         # Wide enough to leave no trace in the answer, yet narrow enough that rounding errors
         # in collinear features are not mistaken for information.
-        return float(jnp.finfo(dtype).eps) ** -0.73
+        return 2.7e11 if dtype == jnp.float64 else 2e4
     if options.is_gaussian:
         return _APPROXIMATE_WIDTH
     return float(np.clip(_LINK_WIDTH / math.sqrt(sum(plan.sizes)), 1, 10))

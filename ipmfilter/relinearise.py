@@ -38,7 +38,9 @@ def relinearise(
         * rows.weight
         * jnp.sum(state.covariance.whiten(rows.jacobian) ** 2, axis=-1)
     )
-    overshoots = jnp.any(jnp.abs(rows.residual) * gain > _LARGEST_MOVE * (1 + gain))
+    move = jnp.abs(rows.residual) * gain / (1 + gain)
+    # A precise row, such as a large count, needs a closer linearisation.
+    overshoots = jnp.any(move * jnp.maximum(rows.weight, 1) ** 0.25 > _LARGEST_MOVE)
     plain = state.noise, rows, Solution(jnp.zeros_like(state.mean), jnp.asarray(False))
 
     def rescue() -> tuple[Noise, Rows, Solution]:
@@ -88,9 +90,11 @@ def _iterate(
             point = solve(last[1], last[0])
             there, fitted = (
                 rows_at(form.colour(point), importance)[1],
-                len(unit) * (state.rows == 0),
+                len(unit) * ((state.rows == 0) | (state.rows < state.epoch.end)),
             )
-            learned, ratio = noise.learn_determined(state.noise, there, fitted, weighed.floor)
+            learned, ratio = noise.learn_determined(
+                state.noise, there, fitted, weighed.share, weighed.floor
+            )
             return point, importance / ratio[None], learned
 
         start = point, importance, state.noise

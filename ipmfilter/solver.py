@@ -107,13 +107,15 @@ def _advance(expand: Callable[[Array], Local], search: _Search) -> _Search:
     eased = jnp.where((search.damping == 0) & (quality < 0.5), 0.1, eased)
     raised = jnp.where(search.damping == 0, 1e-2, search.damping * search.boost)
     rounding = jnp.finfo(point.dtype).eps * (local.rounding + jnp.sum(point**2) / 2)
-    kept = jax.tree.map(
+    point, local, scale = jax.tree.map(
         lambda new, old: jnp.where(accepted, new, old),
         (point + step, trial, jnp.maximum(search.scale, _scale(trial))),
         (point, local, search.scale),
     )
     return _Search(
-        *kept,
+        point,
+        local,
+        scale,
         damping=jnp.where(accepted, eased, jnp.minimum(raised, 1e12)),
         boost=jnp.where(accepted, 2, search.boost * 2).astype(point.dtype),
         steps=search.steps + 1,

@@ -27,7 +27,7 @@ from ipmfilter.penalty import initial_surrogate
 from ipmfilter.plan import Plan
 from ipmfilter.relinearise import Solution, relinearise
 from ipmfilter.state import FilterState
-from ipmfilter.weigh import Weighed, weigh
+from ipmfilter.weigh import Weighed, follow_features, weigh
 
 
 class Outcome(NamedTuple):
@@ -72,6 +72,9 @@ def step(
         drift = prior.per_parameter("process_var", options.process_var, layout)
 
     first = problem.linearise(state.mean)
+    if plan.prior == "by_feature":
+        state = follow_features(options, plan, state, first, problem.data, steps)
+        first = first._replace(outputs=problem.linearise(state.mean).outputs)
     state, weighed = weigh(options, plan, state, first, problem.data, steps)
     solution = None
     if plan.iterations > 1:
@@ -123,7 +126,7 @@ def _learn(
         prior=state.prior._replace(faded=state.prior.faded * fade),
         surrogate=jax.tree.map(lambda part: part * fade, state.surrogate),
         noise=learned,
-        rows=saturating_add(state.rows, weighed.count),
+        rows=saturating_add(state.rows, weighed.arrived),
         last_log_evidence=evidence,
     )
     if options.outlier_threshold is not None:
@@ -133,7 +136,7 @@ def _learn(
         state = state._replace(outliers=saturating_add(state.outliers, dropped), support=support)
         if not isinstance(belief.form, Streaming):
             state = lockout.recover(state)
-    return state, seen.correction + weighed.moved
+    return state, seen.correction
 
 
 def _log_evidence(plan: Plan, seen: Seen, weighed: Weighed) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ipmfilter import noise, prior
-from ipmfilter.control import divide, matvec, saturating_add, squared_norm
+from ipmfilter.control import divide, saturating_add, squared_norm
 from ipmfilter.covariance.rows import Rows
 from ipmfilter.likelihoods import Likelihood
 from ipmfilter.linearise import Data, Linearisation
@@ -22,8 +22,7 @@ class Weighed(NamedTuple):
     target: Array  # (n, targets a row), zero where not observed
     importance: Array  # like `target`: what multiplies each log likelihood
     share: Array | float  # (n, 1): how much of its weight a row gets in this epoch
-    moved: Array | float  # how far a change of prior moved the predictions
-    count: Array | int  # rows that are not padding
+    arrived: Array | int  # rows that are not padding
     floor: Array  # the least λ that rounding errors allow
     log_prob: Array
 
@@ -66,31 +65,77 @@ def as_rows(
     return Rows(jacobian, residual.reshape(count, -1), weight.reshape(count, -1))
 
 
+class _Observed(NamedTuple):
+    target: Array
+    importance: Array
+    broken: Array
+    slopes: Array  # |h|, zero where not observed
+    sizes: Array  # the squared size of each target and its residual
+    floor: Array
+    arrived: Array | int
+
+
+def _observe(
+    options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, steps: Array
+) -> tuple[FilterState, _Observed]:
+    dtype = state.mean.dtype
+    observed, broken = screen(options.likelihood, local, data)
+    importance = observed.astype(dtype)
+    if data.weights is not None:
+        importance = jnp.where(observed, data.weights[:, None], 0)
+        observed = importance > 0
+    target = jnp.where(observed, data.target, 0)
+    sizes = (target**2 + (target - jnp.where(observed, local.outputs[..., 0], 0)) ** 2) / 2
+    slopes = jnp.where(observed[..., None, None], jnp.abs(local.jacobian), 0)
+    arrived = len(target) if data.present is None else jnp.sum(data.present, dtype=jnp.int32)
+    state, variance = _noise(
+        options, plan, state, steps, sizes * importance, observed, slopes, arrived
+    )
+    floor = (8 * jnp.finfo(dtype).eps) ** 2 * jnp.max(sizes * importance)
+    slopes = slopes.reshape(-1, slopes.shape[-1])
+    return state, _Observed(
+        target, divide(importance, variance), broken, slopes, sizes, floor, arrived
+    )
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def follow_features(
+    options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, steps: Array
+) -> FilterState:
+    """Fits an affine model's default prior to this batch, which may move the mean."""
+    # Until the prior is tightened, the outputs can be wild.
+    state, seen = _observe(
+        options, plan, state, local._replace(outputs=jnp.zeros_like(local.outputs)), data, steps
+    )
+    reach = jnp.max(seen.slopes, axis=0)
+    if options.is_gaussian:
+        most = jnp.max(seen.importance)
+        least = jnp.min(jnp.where(seen.importance > 0, seen.importance, most))
+        reach *= jnp.sqrt(jax.lax.stop_gradient(jnp.maximum(least, 1e-4 * most)))
+    state, costs = prior.follow_features(
+        state, reach, prior.feature_width(options, plan, reach.dtype)
+    )
+    if plan.noise == "pooled":
+        state = state._replace(noise=noise.add_parameter_costs(state.noise, costs))
+    return state
+
+
 @functools.partial(jax.jit, static_argnames="plan")
 def weigh(
     options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, steps: Array
 ) -> tuple[FilterState, Weighed]:
     likelihood, dtype = options.likelihood, state.mean.dtype
     count, targets = data.target.shape
-    observed, broken = screen(likelihood, local, data)
-    importance = observed.astype(dtype)
-    if data.weights is not None:
-        importance = jnp.where(observed, data.weights[:, None], 0)
-        observed = importance > 0
-    target = jnp.where(observed, data.target, 0)
-    outputs = jnp.where(observed[..., None], local.outputs, 0)
-    sizes = (target**2 + (target - outputs[..., 0]) ** 2) / 2
-    slopes = jnp.where(observed[..., None, None], jnp.abs(local.jacobian), 0)
+    state, seen = _observe(options, plan, state, local, data, steps)
+    target, importance, broken = seen.target, seen.importance, seen.broken
     present = jnp.ones(count, dtype) if data.present is None else data.present.astype(dtype)
-    arrived = count if data.present is None else jnp.sum(data.present, dtype=jnp.int32)
-
-    state, variance = _noise(
-        options, plan, state, steps, sizes * importance, observed, slopes, arrived
-    )
-    floor = (8 * jnp.finfo(dtype).eps) ** 2 * jnp.max(sizes * importance)
-    importance = divide(importance, variance)
-    before = state.mean
-    state = _default_prior(options, plan, state, slopes, sizes, importance)
+    if plan.prior == "by_leaf":
+        taught = jnp.sum(jnp.any(importance > 0, axis=1))
+        state = state._replace(
+            prior=prior.calibrate_leaves(
+                options, plan, state.prior, seen.slopes, seen.sizes, taught
+            )
+        )
 
     share: Array | float = 1.0
     if plan.revisits:
@@ -100,10 +145,6 @@ def weigh(
     # Rows without a target still get their prediction.
     used = jnp.isfinite(local.jacobian) & ~broken[:, None, None, None] if plan.exact else None
     rows = as_rows(likelihood, local, target, importance, state.prior.unit, used)
-    moved: Array | float = 0.0
-    if plan.prior == "by_feature":
-        moved = matvec(rows.jacobian, divide(state.mean - before, state.prior.unit))
-        rows = rows._replace(residual=rows.residual - moved)
 
     if options.forgetting is not None:
         rows = rows._replace(decay=-jnp.log(options.forgetting).astype(dtype) * present)
@@ -117,10 +158,11 @@ def weigh(
 
     log_prob = jnp.zeros((), dtype)
     if plan.noise == "none":
+        outputs = jnp.where(importance[..., None] > 0, local.outputs, 0)
         logits = outputs if likelihood.has_classes else outputs[..., 0]
         log_prob = jnp.sum(importance * likelihood.log_prob(logits, target))
     state = state._replace(skipped=saturating_add(state.skipped, jnp.sum(broken, dtype=jnp.int32)))
-    return state, Weighed(rows, target, importance, share, moved, arrived, floor, log_prob)
+    return state, Weighed(rows, target, importance, share, seen.arrived, seen.floor, log_prob)
 
 
 def _noise(
@@ -163,26 +205,3 @@ def _noise(
             guess = 0.01 * jnp.where(jnp.max(sizes) > 0, jnp.max(sizes), spread)
         started = noise.start_pooled(state.noise, guess, jnp.any(slopes > 0, axis=(0, 2)))
     return state._replace(noise=started), noise.by_output(started.variance, targets)[None]
-
-
-def _default_prior(
-    options: Options, plan: Plan, state: FilterState, slopes: Array, sizes: Array, importance: Array
-) -> FilterState:
-    slopes = slopes.reshape(-1, slopes.shape[-1])
-    if plan.prior == "by_leaf":
-        count = jnp.sum(jnp.any(importance > 0, axis=1))
-        return state._replace(
-            prior=prior.calibrate_leaves(options, plan, state.prior, slopes, sizes, count)
-        )
-    if plan.prior == "given":
-        return state
-    reach = jnp.max(slopes, axis=0)
-    if options.is_gaussian:
-        least = jnp.min(jnp.where(importance > 0, importance, jnp.max(importance)))
-        reach *= jnp.sqrt(jax.lax.stop_gradient(least))
-    state, costs = prior.follow_features(
-        state, reach, prior.feature_width(options, plan, sizes.dtype)
-    )
-    if plan.noise == "pooled":
-        state = state._replace(noise=noise.add_parameter_costs(state.noise, costs))
-    return state

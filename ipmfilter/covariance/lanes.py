@@ -6,7 +6,7 @@ side, which only serves to recover each row's prediction. Normal equations are s
 because the caller accepts the result only while they stay well conditioned.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -57,7 +57,7 @@ def run_lanes(whitened: Array, rows: Rows) -> Lanes:
     normal = jnp.einsum("cl,lij->ijc", carried, jnp.concatenate([prior, sums]))
     beliefs = _invert(normal)
 
-    def advance(belief: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def advance(belief: Array, row: Any) -> tuple[Array, Any]:
         vector, residual, weight, widen = row
         products = jnp.sum(belief * vector[:, None], axis=0)
         spread, moved = products[:-1], products[-1]

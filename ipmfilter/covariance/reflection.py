@@ -36,7 +36,10 @@ def reflect(root: SomeRoot, whitened: Any, weight: Array) -> tuple[SomeRoot, Arr
     seeing = jax.tree.map(lambda entry: entry / length, root.transposed_times(whitened))
     span = jnp.where(informative, length + lead, jnp.inf)
     mirror = jax.tree.map(lambda new, old: (new + old) / span, seeing, root.row(pivot))
-    scaled = jax.tree.map(lambda entry: entry * lax.rsqrt(spread), seeing)
+    # Near 1, rsqrt's rounding leans one way, which would add up over millions of rows.
+    slight = 1 - weight * variance / (spread + jnp.sqrt(spread))
+    shrink = jnp.where(spread < 2, slight, lax.rsqrt(spread))
+    scaled = jax.tree.map(lambda entry: entry * shrink, seeing)
     gain = jnp.asarray(seeing) * (weight * length / spread)
     return root.replace(whitened, mirror, pivot, scaled, informative), gain, pivot
 

@@ -50,11 +50,14 @@ class Eager(NamedTuple):
 
     root: Array
 
-    squared_length = staticmethod(squared_norm)  # type: ignore[misc]
-    largest = staticmethod(_largest)  # type: ignore[misc]
-
     def close(self) -> Array:
         return self.root
+
+    def squared_length(self, vector: Array) -> Array:
+        return squared_norm(vector)
+
+    def largest(self, vector: Array) -> tuple[Array, Array]:
+        return _largest(vector)
 
     def times(self, vector: Array) -> Array:
         return matvec(self.root, vector)
@@ -64,7 +67,9 @@ class Eager(NamedTuple):
 
     def row(self, index: Array) -> Array:
         if len(self.root) > FUSED_LENGTH:
-            return _row(self.root, index)
+            # A gather: after a slice, JAX 0.10 would copy the root instead of updating it in place.
+            places = index * len(self.root) + jnp.arange(len(self.root))
+            return self.root.ravel().at[places].get(mode="promise_in_bounds")
         return jnp.sum(jnp.where(self._is_row(index), self.root, 0), axis=0)
 
     def replace(self, left: Array, right: Array, index: Array, row: Array, swap: Array) -> Self:
@@ -87,9 +92,6 @@ class Deferred(NamedTuple):
     rights: Array
     used: Array
 
-    squared_length = staticmethod(squared_norm)  # type: ignore[misc]
-    largest = staticmethod(_largest)  # type: ignore[misc]
-
     @classmethod
     def open(cls, root: Array, capacity: int) -> Self:
         empty = jnp.zeros((2 * capacity, len(root)), root.dtype)
@@ -97,6 +99,12 @@ class Deferred(NamedTuple):
 
     def close(self) -> Array:
         return subtract_product(self.kept[:, None] * self.root, self.lefts, self.rights)
+
+    def squared_length(self, vector: Array) -> Array:
+        return squared_norm(vector)
+
+    def largest(self, vector: Array) -> tuple[Array, Array]:
+        return _largest(vector)
 
     def times(self, vector: Array) -> Array:
         return self.kept * matvec(self.root, vector) - vecmat(

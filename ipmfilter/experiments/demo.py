@@ -42,7 +42,8 @@ def demo(out: Path) -> None:
     print(f"  Adam, best of {len(_ADAM_RATES)} on the test {adam[0]:.1f}  (rate {adam[1]:g})")
     print(f"  ekf(), nothing tuned        {error(result.params):.1f}")
     print(
-        f"The filter's 90% intervals cover {np.mean(np.abs(mean - y[test]) < width):.0%} of {_TEST_ROWS} test rows."
+        f"The filter's 90% intervals cover {np.mean(np.abs(mean - y[test]) < width):.0%} of "
+        f"{_TEST_ROWS} test rows."
     )
 
     order, rank = np.argsort(mean), np.arange(_TEST_ROWS)

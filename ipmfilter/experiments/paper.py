@@ -84,10 +84,12 @@ def late_cost(costs: np.ndarray) -> np.ndarray:
 
 def compare(panels: list[Panel], methods: list[str], seeds: int) -> list[tuple[SweepResult, float]]:
     """For panels of one dimension: the methods' runs, and SGD's rate, tuned on other seeds."""
-    settings = jnp.array([(panel.data_noise, panel.noise_var) for panel in panels])
+    noises, lambdas = jnp.array([(panel.data_noise, panel.noise_var) for panel in panels]).T
 
     def tune(key: Array, panel: Array, rate: Array) -> Array:
-        return run(key, "SGD", panels[0].dimension, *settings[panel], rate, 200)["cost"]
+        return run(key, "SGD", panels[0].dimension, noises[panel], lambdas[panel], rate, 200)[
+            "cost"
+        ]
 
     numbers = list(range(len(panels)))
     trials = sweep(
@@ -96,7 +98,14 @@ def compare(panels: list[Panel], methods: list[str], seeds: int) -> list[tuple[S
     rates = np.array(SGD_RATES)[np.argmin(late_cost(trials["value"]).mean(-1), axis=-1)]
 
     def tuned(key: Array, panel: Array, method: str) -> dict[str, Array]:
-        return run(key, method, panels[0].dimension, *settings[panel], jnp.asarray(rates)[panel])
+        return run(
+            key,
+            method,
+            panels[0].dimension,
+            noises[panel],
+            lambdas[panel],
+            jnp.asarray(rates)[panel],
+        )
 
     result = sweep(tuned, seeds, {"panel": numbers, "method": methods}, progress=False)
     return [(result.select(panel=number), float(rates[number])) for number in numbers]

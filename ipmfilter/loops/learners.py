@@ -224,7 +224,7 @@ class OptaxLearner:
         def one_step(carry: Any, item: Any) -> tuple[Any, Report]:
             batch = Batch(self.model, *item)
             learn = self._filter_step if self.wraps_filter else self._gradient_step
-            new, report, useful = learn(*carry, batch)
+            new, report, useful = learn(carry[0], carry[1], batch)
             return jax.tree.map(lambda a, b: jnp.where(useful, a, b), new, carry), report
 
         carry, report = lax.scan(one_step, carry, _grouped(tuple(rows[1:]), self.step_rows))
@@ -252,14 +252,15 @@ class OptaxLearner:
         self, params: PyTree, state: PyTree, batch: Batch
     ) -> tuple[Any, Report, Any]:
         inputs, data = batch_data(batch, self.dtype)
-        assert data.finite_inputs is not None
+        finite_inputs = data.finite_inputs
+        assert finite_inputs is not None
         likelihood, missing = self.likelihood, jnp.isnan(data.target)
         present = jnp.ones(len(missing), bool) if data.present is None else data.present
 
         def loss(params: PyTree) -> tuple[Array, tuple[Array, Array, Array]]:
             outputs = self._predict(params, inputs, batch.y.shape[1:])
             valid = missing | likelihood.is_valid(data.target, outputs.shape[-1])
-            sound = data.finite_inputs & jnp.all(valid, axis=1)
+            sound = jnp.all(valid, axis=1) & finite_inputs
             observed = (sound & present)[:, None] & ~missing
             logits = outputs if likelihood.has_classes else outputs[..., 0]
             costs = likelihood.loss(logits, jnp.where(observed, data.target, 0))
@@ -279,7 +280,7 @@ class OptaxLearner:
             grads, state, params, value=value, grad=grads, value_fn=value_fn
         )
         finite = jnp.isfinite(value + optax.tree.norm(grads))
-        outputs = jnp.where(data.finite_inputs[:, None, None], outputs, jnp.nan)
+        outputs = jnp.where(finite_inputs[:, None, None], outputs, jnp.nan)
         skipped = jnp.sum(present & ~(sound & finite), dtype=jnp.int32)
         report = Report(outputs, jnp.full((), jnp.nan, self.dtype), skipped)
         return (optax.apply_updates(params, updates), state), report, finite & (count > 0)

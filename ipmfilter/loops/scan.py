@@ -36,8 +36,8 @@ class FitResult(NamedTuple):
     params: PyTree
     state: PyTree
     predictions: Any
-    log_evidence: Array
-    skipped: Array
+    log_evidence: Any
+    skipped: Any
     history: PyTree = None
 
 
@@ -84,6 +84,7 @@ def run(
     """`arrays` is (x, y, weights). Only their first `filled` rows count, if that is given."""
     x, y, weights = arrays
     data = Batch(loop.model, with_float_inputs(loop.model, params, x), y, weights)
+    fields = {"x": data.x, "y": y, "weights": weights}
     visits = loop.draws or len(y)
     learner = _learner(loop, options, params, state, data, visits)
 
@@ -123,9 +124,9 @@ def run(
         def segment(carry: Any, start: Array) -> tuple[Any, tuple[Report, PyTree]]:
             places = start + jnp.arange(length)
             end = jnp.minimum(start + stride, visits if filled is None else filled)
-            taken = jax.tree.map(functools.partial(take, order, start), data[1:4])
+            rows = data._replace(**jax.tree.map(functools.partial(take, order, start), fields))
             carry, report = learner.segment(
-                carry, Batch(loop.model, *taken, places < end if padded else None)
+                carry, rows._replace(present=places < end if padded else None)
             )
             report = report._replace(predictions=report.predictions.reshape(length, -1)[:stride])
             return carry, (

@@ -30,8 +30,8 @@ class SweepResult:
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}: {len(labels)}" for name, labels in self.axes.items())
-        diverged = self.diverged
-        return f"SweepResult({sizes}; outputs {list(self.values)}; {diverged.sum()} of {diverged.size} runs diverged)"
+        lost = f"{self.diverged.sum()} of {self.diverged.size} runs diverged"
+        return f"SweepResult({sizes}; outputs {list(self.values)}; {lost})"
 
     @property
     def diverged(self) -> np.ndarray:
@@ -78,7 +78,7 @@ class SweepResult:
         return _frame(self.axes, columns)
 
     def summary(self, q: Sequence[float] = (0.1, 0.5, 0.9), *, worst: float = np.inf) -> Any:
-        """A data frame with one row a setting: each output's quantiles, and how many runs diverged."""
+        """A data frame with one row a setting: the quantiles, and how many runs diverged."""
         columns = {
             f"{name}_q{100 * level:g}": part
             for name, parts in self.quantiles(q, worst=worst).items()

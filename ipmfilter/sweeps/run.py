@@ -155,11 +155,13 @@ def _output_shapes(runs: list[Any], axes: dict[str, list[Any]]) -> dict[str, Any
     for other in others:
         if describe(other) != describe(first):
             raise ValueError(
-                f"Every run must return the same shapes; got {describe(first)} and {describe(other)}."
+                f"Every run must return the same shapes; got {describe(first)} and "
+                f"{describe(other)}."
             )
     if not first or first.keys() & {*axes, "seed", "diverged"}:
         raise ValueError(
-            f"`function` must return arrays, named unlike the settings, 'seed' and 'diverged'; got {list(first)}."
+            "`function` must return arrays, named unlike the settings, 'seed' and 'diverged'; "
+            f"got {list(first)}."
         )
     return first
 
@@ -204,6 +206,7 @@ def _compile(run: Any, count: int, most: int, max_bytes: int) -> tuple[Any, int]
             return program, each * devices
         if each == 1:
             raise ValueError(
-                f"One run needs {needed:,} bytes, more than max_bytes={max_bytes:,}. Raise `max_bytes`."
+                f"One run needs {needed:,} bytes, more than max_bytes={max_bytes:,}. Raise "
+                "`max_bytes`."
             )
         each = max(1, int(0.9 * each * max_bytes / needed))

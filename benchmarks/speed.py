@@ -1,0 +1,179 @@
+"""`fit` beside other libraries and a hand-written scan."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ipmfilter
+from benchmarks import peers, workloads
+from benchmarks.report import Page, Timing, best_time, time_compiled, versioned
+from benchmarks.workloads import Workload
+from ipmfilter.experiments.reproduce import new_figure
+
+SIZES = {
+    "linear": (4, 11, 16, 64, 200, 256, 700, 1024, 2048),
+    "mlp": (51, 201, 501, 1001, 4001),
+    "batched": (501, 2001),
+    "sweep": (2, 4, 8),
+}
+NAMES = {
+    "linear": "kalman",
+    "mlp": "ekf, MLP",
+    "batched": "ekf, batches of 32",
+    "sweep": "ekf, 1,000 seeds",
+}
+
+
+def targets(kind: str, size: int) -> tuple[float, float]:
+    """The goals against the fastest library and the hand scan."""
+    if kind == "linear":
+        return (5, 0.5) if size < 16 else (10, 1) if size < 256 else (50, 2)
+    if kind == "mlp":
+        return (3, 0.5) if size < 500 else (50, 1)
+    return (100, 2) if kind == "batched" else (10, 1)
+
+
+def rows_for(kind: str, size: int) -> int:
+    rows = {
+        "linear": np.clip(2e7 / size**1.3, 6000, 2e5),
+        "mlp": np.clip(5e8 / size**2, 150, 2e4),
+        "batched": max(1000, 1e9 / size**2),
+        "sweep": 500,
+    }
+    return int(rows[kind]) + 3
+
+
+def ours(model: Any, start: Any, x: Any, y: Any, batch_size: int = 1, **options: Any) -> Any:
+    preset = ipmfilter.kalman if model is jnp.dot else ipmfilter.ekf
+    optimizer = preset(**{"noise_var": 1.0, "prior_var": 1.0, **options})
+    result = ipmfilter.fit(optimizer, model, start, x, y, batch_size=batch_size)
+    return result.predictions, result
+
+
+def time_jax(run: Callable[..., Any], work: Workload, **options: Any) -> Timing:
+    one = functools.partial(run, work.model, work.start, batch_size=work.batch_size, **options)
+    timing = time_compiled(jax.vmap(one) if work.kind == "sweep" else one, work.x, work.y)
+    return timing._replace(seconds=timing.seconds / timing.output[0].size, output=timing.output[0])
+
+
+def time_libraries(work: Workload) -> dict[str, tuple[float, np.ndarray]]:
+    """Seconds a row, and predictions. Most take O(d³) a row, so they get only the first rows."""
+    size, runs = len(work.start), work.rows // work.y.shape[-1]
+    steps = int(np.clip(1e9 / (size**3 + 3000) / runs, 2, 20_000))
+    short, times = work.head(steps * work.batch_size), {}
+    for peer in peers.dynamax, peers.cuthbert:
+        timing = time_jax(peer, short)
+        times[peer.__name__] = timing.seconds, timing.output
+    if work.kind == "linear":
+        for peer in peers.padasip, peers.river, peers.statsmodels, peers.bayesianbandits:
+            rows = {
+                "river": int(np.clip(2e8 / size**2, 30, 3000)),
+                "bayesianbandits": min(steps, 300),
+            }.get(peer.__name__, min(steps, 5000))
+            x, y = (np.asarray(array[:rows], float) for array in (work.x, work.y))
+            times[peer.__name__] = (
+                best_time(functools.partial(peer, x, y), 0.3) / rows,
+                peer(x, y)[0],
+            )
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=list(SIZES), help=f"some of {list(SIZES)}")
+    kinds = parser.parse_args().kinds
+    square = jnp.ones((2048, 2048))
+    peak = (
+        2 * 2048**3 / time_compiled(lambda a: jnp.matmul(a, a, precision="highest"), square).seconds
+    )
+    page = Page(versioned("speed"), "Speed beside other libraries", "speed")
+    page.text(
+        "Microseconds a row in float32, with unit prior and noise, and each row's prediction "
+        "returned. "
+        'Ratios above 1 favour ipmfilter; a **bold** ratio misses its goal. "Defaults" has no '
+        "prior and "
+        'learns the noise. "Share" is 6d² operations a row over the measured matrix-product '
+        f"rate, {peak / 1e9:.0f} "
+        'GFLOP/s. "Apart" is the largest difference in any rival\'s predictions, over the '
+        "targets' spread."
+    )
+    ratios: dict[str, list[tuple[int, float, float]]] = {kind: [] for kind in kinds}
+    libraries = []
+
+    def row(kind: str, size: int) -> list[Any]:
+        work = workloads.make(kind, size, rows_for(kind, size))
+        own, hand = time_jax(ours, work), time_jax(peers.hand_scan, work)
+        defaults = time_jax(ours, work, noise_var=None, prior_var=None)
+        others = time_libraries(work)
+        fastest = min(others, key=lambda name: others[name][0])
+        answers = [hand.output, *(predictions for _, predictions in others.values())]
+        apart = max(np.max(np.abs(a - own.output[..., : a.shape[-1]])) for a in answers) / np.std(
+            work.y
+        )
+        assert apart < 0.02, f"the answers differ by {apart} on {kind} {size}"
+        speedups = others[fastest][0] / own.seconds, hand.seconds / own.seconds
+        ratios[kind].append((size, *speedups))
+        libraries.append(
+            [NAMES[kind], size, *(seconds * 1e6 for seconds, _ in others.values())]
+            + [None] * (6 - len(others))
+        )
+        marked = [
+            f"{r:.3g} ({goal:g})" if r >= goal else f"**{r:.3g}** ({goal:g})"
+            for r, goal in zip(speedups, targets(kind, size), strict=True)
+        ]
+        jax.clear_caches()
+        return [
+            NAMES[kind],
+            size,
+            own.seconds * 1e6,
+            defaults.seconds * 1e6,
+            hand.seconds * 1e6,
+            fastest,
+            *marked,
+            max(own.compile_seconds, defaults.compile_seconds),
+            own.temporary_bytes / 2**20,
+            f"{6 * size**2 / own.seconds / peak:.0%}",
+            f"{apart:.0e}",
+        ]
+
+    header = [
+        "work",
+        "d",
+        "ipmfilter",
+        "defaults",
+        "hand scan",
+        "fastest library",
+        "× library (goal)",
+        "× hand (goal)",
+        "compile s",
+        "MiB",
+        "share",
+        "apart",
+    ]
+    page.table(header, (row(kind, size) for kind in kinds for size in SIZES[kind]))
+    page.table(
+        ["work", "d", "dynamax", "cuthbert", "padasip", "river", "statsmodels", "bayesianbandits"],
+        libraries,
+    )
+
+    figure, axes = new_figure(2)
+    for column, (ax, rival) in enumerate(
+        zip(axes, ("the fastest library", "the hand scan"), strict=True), 1
+    ):
+        for kind, points in ratios.items():
+            ax.loglog([p[0] for p in points], [p[column] for p in points], "o-", label=NAMES[kind])
+        ax.axhline(1, color="black", linewidth=1)
+        ax.set(xlabel="parameters", ylabel=f"times faster than {rival}")
+    axes[0].legend()
+    page.figure(figure, "Speed ratios")
+    if kinds == list(SIZES):
+        page.save()
+
+
+if __name__ == "__main__":
+    main()

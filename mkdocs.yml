@@ -1,0 +1,19 @@
+site_name: ipmfilter
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: {show_root_heading: true, show_root_full_path: false, show_source: false}
+not_in_nav: results/*
+nav:
+  - The idea: index.md
+  - How to choose: choosing.md
+  - Training loops: loops.md
+  - Streams and drift: streams.md
+  - Uncertainty: uncertainty.md
+  - Sweeps: sweeps.md
+  - Benchmarks: benchmarks.md
+  - API: api.md
+  - Contributing: contributing.md

@@ -1,0 +1,104 @@
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ipmfilter
+from ipmfilter.sweeps.folder import Folder
+from tests import sweep_worker
+from tests.support import ROOT
+
+
+def draw(key, scale=1.0, shape=jnp.sin):
+    value = jax.random.normal(key)
+    return {"point": scale * shape(value), "curve": scale * value * jnp.arange(3.0)}
+
+
+def sweep(*arguments, **settings):
+    return ipmfilter.sweep(*arguments, progress=False, **settings)
+
+
+def test_axes_follow_the_grid_and_seeds_are_paired():
+    result = sweep(draw, 5, {"scale": np.array([1, 10]), "shape": {"sin": jnp.sin, "cos": jnp.cos}})
+    assert result.axes == {"scale": [1, 10], "shape": ["sin", "cos"], "seed": [0, 1, 2, 3, 4]}
+    expected = draw(jax.random.fold_in(jax.random.key(0), 3), 10, jnp.cos)["point"]
+    assert_allclose(result["point"][1, 1, 3], expected, rtol=1e-6)
+    assert_allclose(result.select(shape="cos", scale=[10])["point"][0, 3], expected, rtol=1e-6)
+    frame = result.to_pandas().set_index(["scale", "shape", "seed"])
+    assert_allclose(frame.loc[(10, "cos", 3), "point"], expected, rtol=1e-6)
+    assert_allclose(result.quantiles([0.5])["curve"][0], np.median(result["curve"], axis=2))
+
+
+def test_a_seed_does_not_depend_on_chunks_or_on_other_seeds():
+    expected = sweep_worker.learn(jax.random.fold_in(jax.random.key(0), 36), 3.0)
+    whole = sweep_worker.run()
+    assert_allclose(whole[2, 36], expected, atol=1e-5)
+    assert_allclose(sweep_worker.run(chunk_size=7), whole, atol=1e-5)
+
+
+def test_diverged_runs_are_counted_ranked_worst_and_shown():
+    result = sweep(
+        lambda key, edge: jnp.log(jax.random.uniform(key) - edge), 200, {"edge": [0, 0.3]}
+    )
+    lost = result.diverged.sum(1)
+    assert lost[0] == 0 and 40 < lost[1] < 80
+    summary = result.summary()
+    assert summary["diverged"].tolist() == lost.tolist() and np.isinf(summary["value_q90"][1])
+    assert f"{lost[1]} of 400 diverged" in result.plot().get_legend().get_texts()[0].get_text()
+
+
+def test_chunks_shrink_to_fit_the_budget(tmp_path):
+    heavy = lambda key: jnp.sort(jax.random.normal(key, (10_000,)))[17]
+    assert_array_equal(
+        sweep(heavy, 60, max_bytes=10**6, checkpoint=tmp_path)["value"], sweep(heavy, 60)["value"]
+    )
+    assert len(list(tmp_path.glob("chunk-*"))) >= 3
+    with pytest.raises(ValueError, match="Raise `max_bytes`"):
+        sweep(heavy, 60, max_bytes=1000)
+
+
+def test_a_killed_sweep_resumes_and_another_sweep_is_refused(tmp_path, monkeypatch):
+    save, starts = Folder.save, []
+
+    def die_once(self, variant, start, outputs):
+        starts.append(start)
+        if len(starts) == 3:
+            raise KeyboardInterrupt
+        save(self, variant, start, outputs)
+
+    monkeypatch.setattr(Folder, "save", die_once)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(draw, 20, chunk_size=5, checkpoint=tmp_path)
+    resumed = sweep(draw, 20, chunk_size=10, checkpoint=tmp_path)
+    assert starts == [0, 5, 10, 10]
+    assert_allclose(resumed["curve"], sweep(draw, 20)["curve"], rtol=1e-6)
+    for function, seeds in (draw, 21), (lambda key: draw(key, 2.0), 20):
+        with pytest.raises(ValueError, match="other than this sweep"):
+            sweep(function, seeds, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize(("processes", "devices"), [(1, 4), (2, 1)], ids=["devices", "processes"])
+def test_sharding_changes_nothing(tmp_path, processes, devices):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = lambda rank: [
+        sys.executable,
+        "-m",
+        "tests.sweep_worker",
+        *map(str, (port, rank, processes, devices, tmp_path)),
+    ]
+    workers = [subprocess.Popen(command(rank), cwd=ROOT) for rank in range(processes)]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0] * processes
+    finally:
+        for worker in workers:
+            worker.kill()
+    expected = sweep_worker.run()
+    for rank in range(processes):
+        assert_allclose(np.load(tmp_path / f"result{rank}.npy"), [expected, expected], atol=1e-5)
