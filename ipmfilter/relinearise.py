@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from ipmfilter import noise, solver
 from ipmfilter.condition import discounts
-from ipmfilter.control import divide, matvec, rarely
+from ipmfilter.control import divide, matvec, rarely, squared_norm, vecmat
 from ipmfilter.covariance.rows import Rows
 from ipmfilter.linearise import Linearisation, Problem
 from ipmfilter.plan import Plan
@@ -32,13 +32,12 @@ def relinearise(
     if not plan.rescues:
         return _iterate(plan, state, weighed, problem, drift)
     rows = weighed.rows
-    # The move if all the batch's rows pushed the same way.
-    gain = (
-        len(rows.weight)
-        * rows.weight
-        * jnp.sum(state.covariance.whiten(rows.jacobian) ** 2, axis=-1)
-    )
+    whitened = state.covariance.whiten(rows.jacobian)
+    gain, force = rows.weight * squared_norm(whitened), rows.weight * rows.residual
     move = jnp.abs(rows.residual) * gain / (1 + gain)
+    if len(gain) > 1:  # rows may push the same way
+        push = vecmat((force / (1 + len(gain) * gain)).ravel(), whitened.reshape(gain.size, -1))
+        move = jnp.maximum(move, jnp.abs(matvec(whitened, push)))
     # A precise row, such as a large count, needs a closer linearisation.
     overshoots = jnp.any(move * jnp.maximum(rows.weight, 1) ** 0.25 > _LARGEST_MOVE)
     plain = state.noise, rows, Solution(jnp.zeros_like(state.mean), jnp.asarray(False))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ipmfilter.checks import require_count
+from ipmfilter.control import vecmat
 from ipmfilter.covariance import gram
 from ipmfilter.covariance.form import Covariance, Form
 from ipmfilter.covariance.full import Full, full
@@ -62,7 +63,7 @@ class Blocks(NamedTuple):
 
     def absorb(self, rows: Rows) -> tuple["Blocks", Array, Seen]:
         whitened = self.whiten(rows.jacobian.reshape(rows.weight.size, -1))
-        block = gram.factor_block(whitened, rows)
+        block = gram.factor_block(gram.gram(whitened), rows)
 
         def learn(form: Full, own: Array) -> Full:
             # To one block, the doubt about all the others is noise.
@@ -72,7 +73,7 @@ class Blocks(NamedTuple):
             return Full(form.root - own.T @ gram.product(downdate, form.colour(own)))
 
         learned = self._updated(learn, whitened).inflate(rows.growth()[-1])
-        return learned, self.colour(block.whitened_shift()), block.seen
+        return learned, self.colour(vecmat(block.coefficients, whitened)), block.seen
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,42 +7,44 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from ipmfilter.control import vecmat
 from ipmfilter.covariance import gram
 from ipmfilter.covariance.form import Covariance
 from ipmfilter.covariance.rows import Rows, Seen
 
 
 class Diagonal(NamedTuple):
-    """V = diag(std²)."""
+    """V = diag(variance)."""
 
-    std: Array
+    variance: Array
 
     def whiten(self, vectors: Array) -> Array:
-        return vectors * jnp.broadcast_to(self.std, vectors.shape)
+        return vectors * jnp.broadcast_to(jnp.sqrt(self.variance), vectors.shape)
 
     def colour(self, vectors: Array) -> Array:
         return self.whiten(vectors)
 
     def variances(self) -> Array:
-        return self.std**2
+        return self.variance
 
     def inflate(self, factor: Array) -> "Diagonal":
-        return Diagonal(self.std * jnp.sqrt(factor))
+        return Diagonal(self.variance * factor)
 
     def add_variance(self, variance: Array) -> "Diagonal":
-        return Diagonal(jnp.sqrt(self.std**2 + variance))
+        return Diagonal(self.variance + variance)
 
     def add_precision(self, precision: Array) -> "Diagonal":
-        return Diagonal(self.std / jnp.sqrt(1 + precision * self.std**2))
+        return Diagonal(self.variance / (1 + precision * self.variance))
 
     def absorb(self, rows: Rows) -> tuple["Diagonal", Array, Seen]:
-        whitened = self.whiten(rows.jacobian.reshape(-1, len(self.std)))
-        block = gram.factor_block(whitened, rows)
-        explained = jnp.sum(gram.product(block.decorrelate, whitened) ** 2, axis=0)
-        # The variance if all other parameters were known: a floor that rounding cannot cross.
-        alone = 1 / (1 + jnp.sum((block.amplitude[:, None] * whitened) ** 2, axis=0))
-        left = jnp.maximum(1 - explained, alone) * rows.growth()[-1]
-        return Diagonal(self.std * jnp.sqrt(left)), self.colour(block.whitened_shift()), block.seen
+        jacobian = rows.jacobian.reshape(-1, len(self.variance))
+        spread = jacobian * self.variance[None]
+        block = gram.factor_block(jnp.inner(spread, jacobian), rows)
+        explained = self.variance * jnp.sum(gram.product(block.decorrelate, jacobian) ** 2, axis=0)
+        # No more can be learned than all the rows together hold: a floor against rounding.
+        least = 1 / jnp.trace(block.innovations)
+        form = self.inflate(jnp.maximum(1 - explained, least) * rows.growth()[-1])
+        return form, vecmat(block.coefficients, spread), block.seen
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import rarely, root_or_zero, vecmat
+from ipmfilter.control import matvec, rarely, root_or_zero, vecmat
 from ipmfilter.covariance import gram, lanes
 from ipmfilter.covariance.form import Covariance
 from ipmfilter.covariance.reflection import absorb_in_turn, reflect
@@ -27,10 +27,12 @@ class Full(NamedTuple):
     root: Array
 
     def whiten(self, vectors: Array) -> Array:
+        if vectors.size == len(self.root):
+            return matvec(self.root, vectors.ravel()).reshape(vectors.shape)
         return vectors @ self.root.T
 
     def colour(self, vectors: Array) -> Array:
-        return vectors @ self.root
+        return vecmat(vectors, self.root) if vectors.ndim == 1 else vectors @ self.root
 
     def variances(self) -> Array:
         return jnp.sum(self.root**2, axis=0)
@@ -59,7 +61,7 @@ class Full(NamedTuple):
                 root = jnp.linalg.cholesky(ran.covariance).T @ self.root
                 return Full(root), self.colour(ran.shift), seen
         else:
-            block = gram.factor_block(whitened, rows, largest_gain=_LARGEST_BLOCK_GAIN)
+            block = gram.factor_block(gram.gram(whitened), rows, largest_gain=_LARGEST_BLOCK_GAIN)
             seen, pivots = block.seen, jnp.diag(block.lower) ** 2
             sound = jnp.all(jnp.diag(block.innovations) <= _LARGEST_CANCELLATION * pivots)
 

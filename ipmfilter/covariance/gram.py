@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from ipmfilter.control import matvec, root_or_zero, vecmat
+from ipmfilter.control import matvec, root_or_zero, squared_norm, vecmat
 from ipmfilter.covariance.rows import Rows, Seen
 
 _UNTHREADED_ENTRIES = 512
@@ -41,7 +41,7 @@ def subtract_product(matrix: Array, lefts: Array, rights: Array) -> Array:
 
 def gram(vectors: Array) -> Array:
     if len(vectors) == 1:
-        return jnp.sum(vectors**2).reshape(1, 1)
+        return squared_norm(vectors)[None]
     return vectors @ vectors.T
 
 
@@ -56,9 +56,8 @@ def rounding_margin(matrix: Array) -> Array:
 
 
 class Block(NamedTuple):
-    """m = n·k observations, whitened by F and factored."""
+    """m = n·k observations, factored. W is the matrix whose rows are their Fh."""
 
-    whitened: Array  # (m, d): W, whose rows are Fh
     amplitude: Array  # (m,): A, the roots of the weights, forgetting included
     innovations: Array  # (m, m): I + A W Wᵀ A
     lower: Array  # (m, m): its Cholesky factor L
@@ -66,24 +65,20 @@ class Block(NamedTuple):
     coefficients: Array  # (m,): the mean shifts by Fᵀ Wᵀ coefficients
     seen: Seen
 
-    def whitened_shift(self) -> Array:
-        return vecmat(self.coefficients, self.whitened)
-
     def downdate(self, noise_root: Array) -> Array:
         """M such that F - Wᵀ M W F is the new root, under noise of the given Cholesky factor."""
         inner = solve_lower(self.lower + noise_root, self.decorrelate, transposed=True)
         return self.amplitude[:, None] * inner
 
 
-def factor_block(whitened: Array, rows: Rows, *, largest_gain: float | None = None) -> Block:
-    """Factors rows whose Jacobians, whitened and flattened, are `whitened`.
+def factor_block(products: Array, rows: Rows, *, largest_gain: float | None = None) -> Block:
+    """Factors rows, given `products` = W Wᵀ.
 
     Outliers are judged by the predictions made before the block. Observations whose
     hᵀVh / λ passes `largest_gain` are left out; with no such bound a rounding margin is added.
     """
     count, outputs = shape = rows.weight.shape
     growth = jnp.repeat(rows.growth(), outputs)
-    products = gram(whitened)
     before = jnp.diag(products)
     weight = rows.kept_weight(rows.residual, (before * growth).reshape(shape)).ravel()
     if largest_gain is not None:
@@ -108,4 +103,4 @@ def factor_block(whitened: Array, rows: Rows, *, largest_gain: float | None = No
     fields = correction, rows.residual.ravel() - moved, variance, weight
     seen = Seen(*(field.reshape(shape) for field in fields))
     coefficients = vecmat(standardised, decorrelate)
-    return Block(whitened, amplitude, innovations, lower, decorrelate, coefficients, seen)
+    return Block(amplitude, innovations, lower, decorrelate, coefficients, seen)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ipmfilter.checks import require_count
+from ipmfilter.control import vecmat
 from ipmfilter.covariance import gram
 from ipmfilter.covariance.form import Covariance, Form
 from ipmfilter.covariance.full import full
@@ -26,8 +27,7 @@ class LowRank(NamedTuple):
         std = lax.rsqrt(self.diagonal)
         scaled = self.factor * std[None]
         identity = jnp.eye(len(scaled), dtype=scaled.dtype)
-        products = gram.gram(scaled)
-        lower = gram.cholesky(identity + products + gram.rounding_margin(products))
+        lower = _lower_root(gram.gram(scaled))
         inverse = gram.solve_lower(lower, identity)
         return std, scaled, gram.solve_lower(lower + identity, inverse, transposed=True)
 
@@ -43,9 +43,8 @@ class LowRank(NamedTuple):
 
     def variances(self) -> Array:
         scaled = self.factor * lax.rsqrt(self.diagonal)[None]
-        products = gram.gram(scaled)
         identity = jnp.eye(len(scaled), dtype=scaled.dtype)
-        lower = gram.cholesky(identity + products + gram.rounding_margin(products))
+        lower = _lower_root(gram.gram(scaled))
         explained = jnp.sum((gram.solve_lower(lower, identity) @ scaled) ** 2, axis=0)
         return jnp.maximum(1 - explained, 1 / (1 + jnp.sum(scaled**2, axis=0))) / self.diagonal
 
@@ -59,22 +58,41 @@ class LowRank(NamedTuple):
     def add_variance(self, variance: Array) -> "LowRank":
         """Exact, by the Woodbury identity."""
         kept = 1 / (1 + variance * self.diagonal)
-        inner = (self.factor * (variance * kept)[None]) @ self.factor.T
-        lower = gram.cholesky(
-            jnp.eye(len(inner), dtype=inner.dtype) + inner + gram.rounding_margin(inner)
-        )
+        lower = _lower_root((self.factor * (variance * kept)[None]) @ self.factor.T)
         return LowRank(self.diagonal * kept, gram.solve_lower(lower, self.factor * kept[None]))
 
     def absorb(self, rows: Rows) -> tuple["LowRank", Array, Seen]:
-        jacobian = rows.jacobian.reshape(-1, len(self.diagonal))
-        block = gram.factor_block(self.whiten(jacobian), rows)
-        stacked = jnp.concatenate([self.factor, block.amplitude[:, None] * jacobian])
-        dropped_count = len(jacobian)
-        turn = _principal_turn(gram.gram(stacked * lax.rsqrt(self.diagonal)[None]), dropped_count)
-        turned = turn.T @ stacked
-        diagonal = self.diagonal + jnp.sum(turned[:dropped_count] ** 2, axis=0)
-        form = LowRank(diagonal, turned[dropped_count:]).inflate(rows.growth()[-1])
-        return form, self.colour(block.whitened_shift()), block.seen
+        # One Gram matrix serves the gain and the cut, so the long vectors are read few times.
+        rank, dimension = self.factor.shape
+        jacobian = rows.jacobian.reshape(-1, dimension)
+        stacked = jnp.concatenate([self.factor, jacobian]) * lax.rsqrt(self.diagonal)[None]
+        products = gram.gram(stacked)
+        lower = _lower_root(products[:rank, :rank])
+        known = gram.solve_lower(lower, products[:rank, rank:])
+        new = products[rank:, rank:]
+        cancelled = 8 * jnp.finfo(new.dtype).eps * jnp.diag(jnp.sum(known**2, axis=0))
+        block = gram.factor_block(new - known.T @ known + cancelled, rows)
+        undone = gram.solve_lower(lower, known @ block.coefficients[:, None], transposed=True)
+        shift = jnp.concatenate([-undone[:, 0], block.coefficients])
+
+        weights = jnp.concatenate([jnp.ones_like(lower[0]), block.amplitude])
+        turn = _principal_turn(products * jnp.outer(weights, weights), len(jacobian))
+        turned = (turn * weights[:, None]).T @ stacked
+        dropped, kept = jnp.split(turned, [len(jacobian)])
+        form = LowRank(
+            self.diagonal * (1 + jnp.sum(dropped**2, axis=0)), kept * jnp.sqrt(self.diagonal)[None]
+        )
+        return (
+            form.inflate(rows.growth()[-1]),
+            vecmat(shift, stacked) * lax.rsqrt(self.diagonal),
+            block.seen,
+        )
+
+
+def _lower_root(products: Array) -> Array:
+    """The Cholesky factor of I plus a Gram matrix."""
+    identity = jnp.eye(len(products), dtype=products.dtype)
+    return gram.cholesky(identity + products + gram.rounding_margin(products))
 
 
 @jax.custom_jvp
