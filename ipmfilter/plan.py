@@ -74,12 +74,7 @@ def make_plan(options: Options, state: FilterState, problem: Problem, layout: La
         noise = "pooled" if exact and state.noise.feeds is not None else "running"
     prior: Any = "given" if options.has_prior else "by_feature" if affine() else "by_leaf"
     linear = (False,) * len(leaves)
-    if (
-        prior == "by_leaf"
-        and options.is_gaussian
-        and predict
-        and len(leaves) <= _MOST_LEAVES_PROBED
-    ):
+    if prior == "by_leaf" and predict and len(leaves) <= _MOST_LEAVES_PROBED:
         linear = tuple(_is_affine(predict, layout, [leaf]) for leaf in leaves)
     determined = options.is_gaussian and iterations >= 10 and problem.data.target.size > layout.size
     return Plan(

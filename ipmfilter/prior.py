@@ -26,7 +26,7 @@ _JUMP = 2.0
 
 # Default prior standard deviations of a nonlinear model.
 _INNER_WIDTH = 1.0  # times the leaf's size at the start
-_OUTER_WIDTH = 1.0  # the effect of a leaf that enters linearly, over the targets' size
+_OUTER_LINK_WIDTH = 5.0  # the effect of a leaf that enters linearly, in logits or log rates
 _LARGEST_EFFECT = 2.0  # of any one parameter, over the targets' size
 _CALIBRATION_ROWS = 64
 _SHORT_VECTOR = 8  # may hold the parameters of a curve, each in its own unit
@@ -159,7 +159,7 @@ def calibrate_leaves(
     own starting size, where its linearisation can be trusted.
 
     Args:
-        jacobian: (observations, d), zero where nothing was observed.
+        jacobian: (n, outputs a row, d), zero where nothing was observed.
         sizes: the squared size of each target and residual, zero likewise.
         count: how many rows were observed.
     """
@@ -167,12 +167,15 @@ def calibrate_leaves(
     assert known is not None
 
     def update() -> tuple[Array, Calibration]:
-        reach = jnp.maximum(known.reach, jnp.max(jnp.abs(jacobian), axis=0))
+        reach = jnp.maximum(known.reach, jnp.max(jnp.abs(jacobian), axis=(0, 1)))
         scale = jnp.maximum(known.scale, jnp.sqrt(divide(jnp.sum(sizes), jnp.sum(sizes > 0))))
         reach, scale = lax.stop_gradient((reach, scale))
         unit = _INNER_WIDTH * known.magnitude
+        effect = jnp.full_like(scale, _OUTER_LINK_WIDTH)
         if options.is_gaussian:
-            unit = _gaussian_units(plan, unit, reach, jnp.where(scale > 0, scale, 1))
+            effect = jnp.where(scale > 0, scale, 1)
+            unit = _inner_units(plan, unit, reach, effect)
+        unit = _with_outer_units(plan, unit, reach, effect * math.sqrt(jacobian.shape[1]))
         flat = plan.determined & (known.rows == 0)
         slack = jnp.where(flat, 0, _NONLINEAR_SLACK).astype(scale.dtype)
         if plan.determined:
@@ -189,15 +192,18 @@ def calibrate_leaves(
     return prior._replace(unit=unit, calibration=calibration)
 
 
-def _gaussian_units(plan: Plan, inner: Array, reach: Array, scale: Array) -> Array:
+def _inner_units(plan: Plan, inner: Array, reach: Array, scale: Array) -> Array:
     if not any(plan.linear_leaves):
         inner *= jnp.maximum(1, divide(scale, jnp.linalg.norm(inner * reach)))
-    inner = jnp.minimum(inner, divide(_LARGEST_EFFECT * scale, reach, jnp.inf))
+    return jnp.minimum(inner, divide(_LARGEST_EFFECT * scale, reach, jnp.inf))
+
+
+def _with_outer_units(plan: Plan, inner: Array, reach: Array, effect: Array) -> Array:
     bounds = np.cumsum(plan.sizes)[:-1]
     parts = zip(plan.linear_leaves, jnp.split(inner, bounds), jnp.split(reach, bounds), strict=True)
     return jnp.concatenate(
         [
-            divide(_OUTER_WIDTH * scale, jnp.linalg.norm(part), unit) if linear else unit
+            divide(effect, jnp.linalg.norm(part), unit) if linear else unit
             for linear, unit, part in parts
         ]
     )

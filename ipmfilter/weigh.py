@@ -92,7 +92,7 @@ def _observe(
         options, plan, state, steps, sizes * importance, observed, slopes, arrived
     )
     floor = (8 * jnp.finfo(dtype).eps) ** 2 * jnp.max(sizes * importance)
-    slopes = slopes.reshape(-1, slopes.shape[-1])
+    slopes = slopes.reshape(len(target), -1, slopes.shape[-1])
     return state, _Observed(
         target, divide(importance, variance), broken, slopes, sizes, floor, arrived
     )
@@ -107,7 +107,7 @@ def follow_features(
     state, seen = _observe(
         options, plan, state, local._replace(outputs=jnp.zeros_like(local.outputs)), data, steps
     )
-    reach = jnp.max(seen.slopes, axis=0)
+    reach = jnp.max(seen.slopes, axis=(0, 1))
     if options.is_gaussian:
         most = jnp.max(seen.importance)
         least = jnp.min(jnp.where(seen.importance > 0, seen.importance, most))
