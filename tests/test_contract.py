@@ -31,7 +31,7 @@ CASES = {
         f"gradient_filter-{f}-gaussian": ipmfilter.gradient_filter(covariance=FORMS[f])
         for f in FORMS
     },
-    **{f"ipm-{name}": ipm(prior_var=0.03, likelihood=LIKELIHOODS[name]) for name in LIKELIHOODS},
+    **{f"ipm-{name}": ipm(prior_var=0.01, likelihood=LIKELIHOODS[name]) for name in LIKELIHOODS},
     **{
         f"ekf-{form}-{name}": ekf(
             covariance=FORMS[form], likelihood=LIKELIHOODS[name], forgetting=0.999
@@ -85,7 +85,7 @@ def test_steady_state_one_trace_vmap_grad_and_convergence(name):
     for scale, weights in zip((1, 2), results.params["weights"], strict=True):
         error = scale * weights - truth
         error = error[:, 0] - error[:, 1] if name.endswith("categorical") else error
-        assert np.max(np.abs(error)) < (0.7 if name.startswith("ipm") else 0.3)
+        assert np.max(np.abs(error)) < (0.5 if name.startswith("ipm") else 0.3)
 
 
 @pytest.mark.parametrize("form", FORMS)
