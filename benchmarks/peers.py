@@ -17,8 +17,8 @@ Model = Callable[[Array, Array], Array]
 
 def hand_scan(
     model: Model, start: Array, x: Array, y: Array, prior_var: float = 1.0, batch_size: int = 1
-) -> tuple[Array, Array]:
-    """The printed recursion: quick, and numerically unsafe."""
+) -> tuple[Array, Array, Array]:
+    """The printed recursion: quick, and numerically unsafe. It also returns V."""
     linearise = jax.value_and_grad(model)
 
     def row_step(belief: Any, row: Any) -> Any:
@@ -38,8 +38,8 @@ def hand_scan(
         return (theta + (rows[1] - values) @ gain, cov - gain.T @ spread), values
 
     step, rows = (row_step, (x, y)) if batch_size == 1 else (batch_step, _batches(x, y, batch_size))
-    (theta, _), predictions = lax.scan(step, (start, prior_var * jnp.eye(len(start))), rows)
-    return predictions.ravel(), theta
+    (theta, cov), predictions = lax.scan(step, (start, prior_var * jnp.eye(len(start))), rows)
+    return predictions.ravel(), theta, cov
 
 
 def _batches(x: Array, y: Array, size: int) -> tuple[Array, Array]:

@@ -16,9 +16,9 @@ from benchmarks.workloads import Workload
 from ipmfilter.experiments.reproduce import new_figure
 
 SIZES = {
-    "linear": (4, 11, 16, 64, 200, 256, 700, 1024, 2048),
-    "mlp": (51, 201, 501, 1001, 4001),
-    "batched": (501, 2001),
+    "linear": (4, 11, 16, 64, 256, 700, 1024, 2048),
+    "mlp": (51, 201, 501, 1001, 2001),
+    "batched": (501, 1001),
     "sweep": (2, 4, 8),
 }
 NAMES = {
@@ -94,13 +94,10 @@ def main() -> None:
     page = Page(versioned("speed"), "Speed beside other libraries", "speed")
     page.text(
         "Microseconds a row in float32, with unit prior and noise, and each row's prediction "
-        "returned. "
-        'Ratios above 1 favour ipmfilter; a **bold** ratio misses its goal. "Defaults" has no '
-        "prior and "
-        'learns the noise. "Share" is 6d² operations a row over the measured matrix-product '
-        f"rate, {peak / 1e9:.0f} "
-        'GFLOP/s. "Apart" is the largest difference in any rival\'s predictions, over the '
-        "targets' spread."
+        "returned. Ratios above 1 favour ipmfilter; a **bold** ratio misses its goal. *Defaults* "
+        "has no prior and learns the noise. *Share* is 6d² operations a row over the measured "
+        f"matrix-product rate, {peak / 1e9:.0f} GFLOP/s. *Apart* is the largest difference in any "
+        "rival's predictions (the first 256, for a nonlinear model), over the targets' spread."
     )
     ratios: dict[str, list[tuple[int, float, float]]] = {kind: [] for kind in kinds}
     libraries = []
@@ -112,6 +109,8 @@ def main() -> None:
         others = time_libraries(work)
         fastest = min(others, key=lambda name: others[name][0])
         answers = [hand.output, *(predictions for _, predictions in others.values())]
+        if kind != "linear":  # a network's path amplifies rounding errors
+            answers = [answer[..., :256] for answer in answers]
         apart = max(np.max(np.abs(a - own.output[..., : a.shape[-1]])) for a in answers) / np.std(
             work.y
         )

@@ -187,7 +187,7 @@ def pooled_ratios(state: FilterState) -> tuple[Array, Array]:
         ratio = divide(squares, jnp.where(spare > 0.5, spare, 0), jnp.inf)
     pooled = jnp.any(shares > 0)
     ratio = jnp.where(pooled & (noise.totals[1] > 0), ratio, 1)
-    unknown = jnp.isinf(ratio)
+    unknown, unfed = jnp.isinf(ratio), prior.held / prior.precision
     scale = jnp.where(unknown, 0, ratio) @ shares
     scale = jnp.where(unknown.astype(scale.dtype) @ shares > 0, jnp.inf, scale)
-    return ratio, jnp.where(jnp.any(shares > 0, axis=0), scale, prior.held / prior.precision)
+    return ratio, jnp.where(jnp.any(shares > 0, axis=0), scale, unfed)

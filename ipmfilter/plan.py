@@ -31,6 +31,7 @@ class Plan:
             least squares. "running" weighs each row by the estimate so far.
         prior: how a default prior finds its scale.
         determined: one iterated batch pins down all parameters, as in a curve fit.
+        relaxes: the stand-in for no prior is loosened once data holds the parameters.
         revisits: rows may have been seen in an earlier epoch.
     """
 
@@ -43,6 +44,7 @@ class Plan:
     sizes: tuple[int, ...]
     row_shape: tuple[int, ...]
     determined: bool
+    relaxes: bool
     revisits: bool = True
 
 
@@ -77,6 +79,8 @@ def make_plan(options: Options, state: FilterState, problem: Problem, layout: La
     if prior == "by_leaf" and predict and len(leaves) <= _MOST_LEAVES_PROBED:
         linear = tuple(_is_affine(predict, layout, [leaf]) for leaf in leaves)
     determined = options.is_gaussian and iterations >= 10 and problem.data.target.size > layout.size
+    static = options.forgetting is None and options.process_var is None and options.penalty is None
+    relaxes = exact and prior == "by_feature" and static and layout.dtype == jnp.float64
     return Plan(
         exact,
         iterations,
@@ -87,6 +91,7 @@ def make_plan(options: Options, state: FilterState, problem: Problem, layout: La
         layout.sizes,
         problem.row_shape,
         determined,
+        relaxes,
     )
 
 

@@ -109,7 +109,7 @@ def feature_width(options: Options, plan: Plan, dtype: Any) -> float:
     if plan.exact:
         # Wide enough to leave no trace in the answer, yet narrow enough that rounding errors
         # in collinear features are not mistaken for information.
-        return 2.7e11 if dtype == jnp.float64 else 2e4
+        return 2e10 if dtype == jnp.float64 else 2e4
     if options.is_gaussian:
         return _APPROXIMATE_WIDTH
     return float(np.clip(_LINK_WIDTH / math.sqrt(sum(plan.sizes)), 1, 10))

@@ -1,5 +1,7 @@
 """Occasional O(d³) corrections, spaced so that they add O(d²) a row."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,10 +14,12 @@ from ipmfilter.plan import Plan
 from ipmfilter.state import FilterState
 
 _ROUNDS = 4
+# What is left of a stand-in for no prior, after this many rows a parameter.
+_RELAXED, _RELAXED_AFTER = 1e-4, 4
 
 
 def _rebalances(plan: Plan) -> bool:
-    return plan.noise == "pooled" and plan.prior == "given"
+    return plan.relaxes or (plan.noise == "pooled" and plan.prior == "given")
 
 
 def is_needed(options: Options, plan: Plan) -> bool:
@@ -40,7 +44,7 @@ def when_due(
 def run(options: Options, plan: Plan, state: FilterState, layout: Layout) -> FilterState:
     cost = options.penalty
     if cost is None:
-        return _rebalance(state) if _rebalances(plan) else state
+        return _rebalance(state, plan.relaxes) if _rebalances(plan) else state
     width = prior.feature_width(options, plan, layout.dtype) if plan.prior == "by_feature" else None
 
     def flat_cost(flat: Array) -> Array:
@@ -55,22 +59,32 @@ def run(options: Options, plan: Plan, state: FilterState, layout: Layout) -> Fil
     return lax.scan(one_round, state, length=_ROUNDS)[0]
 
 
-@jax.jit
-def _rebalance(state: FilterState) -> FilterState:
-    """With pooled noise, a given prior must hold λ over the weighting variance times its own."""
+@functools.partial(jax.jit, static_argnames="relaxes")
+def _rebalance(state: FilterState, relaxes: bool) -> FilterState:
+    """Changes how much of the prior the form holds.
+
+    With pooled noise, a given prior must scale with λ. A stand-in for no prior keeps the first
+    rows well conditioned, and is then relaxed so that it leaves no bias.
+    """
 
     def one_round(state: FilterState, _: None) -> tuple[FilterState, None]:
         known, before = state.prior, prior.offset(state)
-        wanted = jnp.maximum(noise.pooled_ratios(state)[1], jnp.finfo(before.dtype).eps ** 1.5)
+        if relaxes:
+            wanted = jnp.where(state.rows >= _RELAXED_AFTER * len(before), _RELAXED, known.held)
+        else:
+            wanted = jnp.maximum(noise.pooled_ratios(state)[1], jnp.finfo(before.dtype).eps ** 1.5)
         # Removing nearly all of a precision at once would cancel.
         held = jnp.maximum(wanted, known.held / 100)
         change = (held - known.held) * known.faded
         form, after = prior.pull(state.covariance, change, before)
+        learned = state.noise
+        if learned.feeds is not None:
+            learned = noise.add_parameter_costs(learned, change * before * after)
         return state._replace(
             mean=state.mean + (after - before) * known.unit,
             covariance=form,
             prior=known._replace(held=held),
-            noise=noise.add_parameter_costs(state.noise, change * before * after),
+            noise=learned,
         ), None
 
     return lax.scan(one_round, state, length=_ROUNDS)[0]
