@@ -54,7 +54,11 @@ def _from_means(predict: Model, start: Array, means: Array, x: Array) -> tuple[A
 def dynamax(
     model: Model, start: Array, x: Array, y: Array, prior_var: float = 1.0, batch_size: int = 1
 ) -> tuple[Array, Array]:
+    precision = jax.config.jax_default_matmul_precision
     from dynamax.nonlinear_gaussian_ssm import ParamsNLGSSM, extended_kalman_filter
+
+    # The import changes this setting, which slows every rival on a CPU.
+    jax.config.update("jax_default_matmul_precision", precision)
 
     x, y = _batches(x, y, batch_size)
     predict, identity = jax.vmap(model, (None, 0)), jnp.eye(len(start))

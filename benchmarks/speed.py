@@ -76,10 +76,9 @@ def time_libraries(work: Workload) -> dict[str, tuple[float, np.ndarray]]:
                 "bayesianbandits": min(steps, 300),
             }.get(peer.__name__, min(steps, 5000))
             x, y = (np.asarray(array[:rows], float) for array in (work.x, work.y))
-            times[peer.__name__] = (
-                best_time(functools.partial(peer, x, y), 0.3) / rows,
-                peer(x, y)[0],
-            )
+            predictions = peer(x, y)[0]
+            seconds = best_time(functools.partial(peer, x, y), 0.3)
+            times[peer.__name__] = seconds / rows, predictions
     return times
 
 
@@ -87,6 +86,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(SIZES), help=f"some of {list(SIZES)}")
     kinds = parser.parse_args().kinds
+    if jax.default_backend() != "cpu":  # or the rivals' answers would be rounded
+        jax.config.update("jax_default_matmul_precision", "highest")
     square = jnp.ones((2048, 2048))
     peak = (
         2 * 2048**3 / time_compiled(lambda a: jnp.matmul(a, a, precision="highest"), square).seconds
