@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from ipmfilter import linearise
 from ipmfilter.checks import as_array, as_inputs, require, row_count
-from ipmfilter.control import saturating_add
+from ipmfilter.control import is_traced, saturating_add
 from ipmfilter.layout import Layout, PyTree
 from ipmfilter.likelihoods import Gaussian, Likelihood
 from ipmfilter.linearise import Batch, Data, Problem
@@ -148,7 +149,10 @@ def checked_batch(batch: Batch, params: PyTree, likelihood: Likelihood) -> Batch
     weights = None if batch.weights is None else as_array("weights", batch.weights)
     if weights is not None and weights.shape != (count,):
         raise ValueError(f"`weights` must have shape ({count},), one a row; got {weights.shape}.")
-    require("weights", weights, lambda w: w >= 0, "finite and not negative")
+    if weights is not None and not is_traced((weights, y)):
+        has_target = ~np.isnan(np.asarray(y, float)).reshape(count, -1).all(axis=1)
+        used = np.asarray(weights)[has_target]
+        require("weights", used, lambda w: w >= 0, "finite and not negative")
     if type(likelihood).is_valid is not Likelihood.is_valid:
         row = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), x)
         output = jax.eval_shape(lambda: batch.model(params, row))

@@ -3,14 +3,17 @@
 Between epochs the data's share of the belief is scaled by a factor ρ. In the next epoch each
 row has weight 1 - ρ. So every row weighs exactly 1 at the end of each epoch, and a stale
 linearisation fades geometrically.
+
+A generalised linear model that has nearly settled expands all rows of a pass at one point
+instead, with ρ near 0. Each pass is then a Newton step, whatever the order of the rows.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from ipmfilter import noise, prior
@@ -19,10 +22,13 @@ from ipmfilter.covariance.fixed import Fixed
 from ipmfilter.covariance.form import times
 from ipmfilter.covariance.full import Full
 from ipmfilter.layout import Layout, PyTree
-from ipmfilter.state import Epoch, FilterState, map_filter_states, only_filter_state
+from ipmfilter.state import Anchor, Epoch, FilterState, map_filter_states, only_filter_state
 
 # How far one epoch may move a default prior's precision.
 _LARGEST_CHANGE = 4.0
+# A pass that moves the logits or log rates by a smaller mean square leads to a Newton step.
+_SETTLED = 2.0
+_KEPT_BY_NEWTON = 0.01
 
 
 def kept_after(epochs: Array) -> Array:
@@ -30,9 +36,18 @@ def kept_after(epochs: Array) -> Array:
     return epochs / (epochs + 6)
 
 
-def first_epoch(dtype: Any) -> Epoch:
+def first_epoch(mean: Array, may_anchor: bool) -> Epoch:
     number, start, end = (jnp.zeros((), jnp.int32) for _ in range(3))
-    return Epoch(number, start, end, jnp.ones((), dtype))
+    anchor = (
+        Anchor(jnp.copy(mean), jnp.zeros((), mean.dtype), jnp.array(False)) if may_anchor else None
+    )
+    return Epoch(number, start, end, jnp.ones((), mean.dtype), anchor)
+
+
+def add_curvature(epoch: Epoch, weights: Array) -> Epoch:
+    assert epoch.anchor is not None
+    curvature = epoch.anchor.curvature + jnp.sum(weights)
+    return epoch._replace(anchor=epoch.anchor._replace(curvature=curvature))
 
 
 def next_epoch(state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -67,7 +82,10 @@ def begin_epoch(
     if isinstance(state.covariance, Fixed):
         return state
     began, number = state.epoch.start, state.epoch.number + 1
-    kept = kept_after(number.astype(state.mean.dtype))
+    kept, anchor = kept_after(number.astype(state.mean.dtype)), state.epoch.anchor
+    if anchor is not None:
+        anchor = _next_anchor(state, anchor)
+        kept = jnp.where(anchor.is_used, _KEPT_BY_NEWTON, kept)
     # Forgetting will fade the kept part again, and the rows must make up for that.
     faded = state.prior.faded if start is None else divide(state.prior.faded, start.prior.faded)
     share = 1 - kept * faded
@@ -78,9 +96,18 @@ def begin_epoch(
         began = jnp.maximum(began, start.rows)
         new = lax.cond(start.rows > 0, lambda: _toward(state, kept, share, start), fresh)
     end = saturating_add(state.rows, state.rows - began)
-    new = new._replace(epoch=Epoch(number, jnp.copy(state.rows), end, share))
+    new = new._replace(epoch=Epoch(number, jnp.copy(state.rows), end, share, anchor))
     # Called before any row, as at the top of a loop, it changes nothing.
-    return jax.tree.map(functools.partial(jnp.where, state.rows > began), new, state)
+    return optax.tree.where(state.rows > began, new, state)
+
+
+def _next_anchor(state: FilterState, last: Anchor) -> Anchor:
+    """Anchors the next pass if the last one moved θ so little that Newton's method is safe."""
+    moved = lax.stop_gradient(divide(state.mean - last.point, state.prior.unit))
+    whitened = jnp.linalg.solve(lax.stop_gradient(state.covariance.root).T, moved)
+    # The left side over the curvature is the mean squared change of a logit or log rate.
+    settled = jnp.sum(whitened**2) < _SETTLED * last.curvature
+    return Anchor(state.mean, jnp.zeros_like(last.curvature), settled)
 
 
 def _discounted(state: FilterState, kept: Array) -> FilterState:

@@ -34,6 +34,9 @@ class Likelihood(_NoFields):
     #: The valid targets, in words.
     support = "finite"
 
+    def __bool__(self) -> bool:
+        return True  # an empty tuple would be false
+
     def log_prob(self, output: Array, target: Array) -> Array:
         """The log density of `target`."""
         raise NotImplementedError(f"{type(self).__name__} must define log_prob(output, target).")

@@ -71,12 +71,14 @@ def outputs_a_target(output: Any, target_shape: tuple[int, ...], likelihood: Lik
         *shape, classes = shape
     fits = [n for n in shape if n != 1] == [n for n in target_shape if n != 1]
     if not fits or (likelihood.has_classes and classes < 2):
-        wanted = (
-            " plus a last axis of logits (pass integer labels)" if likelihood.has_classes else ""
-        )
+        remedy = ": reshape one of them"
+        if likelihood.has_classes:
+            remedy = " plus a last axis of logits: pass integer labels"
+        elif output.shape[:-1] == target_shape:
+            remedy += ", or for class labels pass likelihood=categorical()"
         raise ValueError(
             f"The prediction has shape {output.shape} and the target has shape {target_shape}. "
-            f"The prediction must have the target's shape{wanted}: reshape one of them."
+            f"The prediction must have the target's shape{remedy}."
         )
     return classes
 

@@ -5,12 +5,38 @@ A bad row among the first cannot be judged, and once learned it makes every good
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax import Array
 
-from ipmfilter.control import divide, rarely
+from ipmfilter.control import divide, rarely, saturating_add
 from ipmfilter.covariance.fixed import Fixed
+from ipmfilter.covariance.rows import Seen
+from ipmfilter.options import Options
 from ipmfilter.state import FilterState
 
 _MARGIN = 16
+
+
+def settled_support(options: Options, size: int) -> Array | int:
+    """The support from which λ is known well enough to judge many rows at once."""
+    enough = 2 * size + 64
+    return enough if options.forgetting is None else jnp.minimum(enough, _memory(options) // 2)
+
+
+def _memory(options: Options) -> Array:
+    return (1 / jnp.maximum(1 - options.forgetting, 1e-7)).astype(jnp.int32)
+
+
+def tally(options: Options, state: FilterState, seen: Seen, offered: Array) -> FilterState:
+    """Counts the observations that were accepted and rejected."""
+    dropped = jnp.sum(offered & (seen.weight == 0), dtype=jnp.int32)
+    # Silence, where h = 0, says nothing for the filter.
+    kept = jnp.sum(seen.weight * seen.variance > 0, dtype=jnp.int32)
+    support = saturating_add(state.support, kept)
+    if options.forgetting is not None:  # nor do rows that it has forgotten
+        support = jnp.minimum(support, _memory(options) * min(seen.weight.shape[1], 100))
+    outliers = saturating_add(state.outliers, dropped)
+    return state._replace(outliers=outliers, support=support - dropped)
 
 
 def recover(state: FilterState) -> FilterState:
@@ -35,6 +61,6 @@ def recover(state: FilterState) -> FilterState:
             surrogate=surrogate,
             support=jnp.zeros_like(state.support),
         )
-        return jax.tree.map(lambda new, old: jnp.where(locked, new, old), fresh, state)
+        return optax.tree.where(locked, fresh, state)
 
     return rarely(locked, restart, lambda: state)

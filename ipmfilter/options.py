@@ -55,6 +55,11 @@ class Options:
         return self.is_gaussian and self.noise_var is None and self.schedule is None
 
     @property
+    def is_static(self) -> bool:
+        """Whether θ is taken to stay the same over the rows."""
+        return self.forgetting is None and self.process_var is None
+
+    @property
     def has_prior(self) -> bool:
         return self.prior_var is not None or self.prior_cov is not None
 

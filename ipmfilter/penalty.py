@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from ipmfilter.control import divide, root_or_zero
@@ -68,7 +69,7 @@ def refresh(
         mean=mean, covariance=form, prior=prior, surrogate=Surrogate(curvature, slope)
     )
     finite = jnp.all(jnp.isfinite(mean)) & jnp.all(jnp.isfinite(slope))
-    return jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, state)
+    return optax.tree.where(finite, new, state)
 
 
 def _curvature(penalty: Callable[[Array], Array], mean: Array, dense: bool) -> Array:

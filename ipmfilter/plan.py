@@ -32,6 +32,7 @@ class Plan:
         prior: how a default prior finds its scale.
         determined: one iterated batch pins down all parameters, as in a curve fit.
         relaxes: the stand-in for no prior is loosened once data holds the parameters.
+        anchors: a generalised linear model, whose later epochs may be Newton steps.
         revisits: rows may have been seen in an earlier epoch.
     """
 
@@ -45,6 +46,7 @@ class Plan:
     row_shape: tuple[int, ...]
     determined: bool
     relaxes: bool
+    anchors: bool
     revisits: bool = True
 
 
@@ -79,19 +81,19 @@ def make_plan(options: Options, state: FilterState, problem: Problem, layout: La
     if prior == "by_leaf" and predict and len(leaves) <= _MOST_LEAVES_PROBED:
         linear = tuple(_is_affine(predict, layout, [leaf]) for leaf in leaves)
     determined = options.is_gaussian and iterations >= 10 and problem.data.target.size > layout.size
-    static = options.forgetting is None and options.process_var is None and options.penalty is None
-    relaxes = exact and prior == "by_feature" and static and layout.dtype == jnp.float64
+    static = options.is_static and options.penalty is None
     return Plan(
-        exact,
-        iterations,
-        rescues,
-        noise,
-        prior,
-        linear,
-        layout.sizes,
-        problem.row_shape,
-        determined,
-        relaxes,
+        exact=exact,
+        iterations=iterations,
+        rescues=rescues,
+        noise=noise,
+        prior=prior,
+        linear_leaves=linear,
+        sizes=layout.sizes,
+        row_shape=problem.row_shape,
+        determined=determined,
+        relaxes=exact and prior == "by_feature" and static and layout.dtype == jnp.float64,
+        anchors=state.epoch.anchor is not None and rescues and affine(),
     )
 
 

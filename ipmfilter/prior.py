@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from ipmfilter.control import divide, rarely, root_or_zero
@@ -28,6 +29,7 @@ _JUMP = 2.0
 _INNER_WIDTH = 1.0  # times the leaf's size at the start
 _OUTER_LINK_WIDTH = 5.0  # the effect of a leaf that enters linearly, in logits or log rates
 _LARGEST_EFFECT = 2.0  # of any one parameter, over the targets' size
+_LARGEST_WIDENING = 30.0  # over a nonzero start, once that is scaled to the targets
 _CALIBRATION_ROWS = 64
 _SHORT_VECTOR = 8  # may hold the parameters of a curve, each in its own unit
 
@@ -85,6 +87,14 @@ def _magnitude(leaf: Array) -> Array:
     if leaf.ndim == 1 and leaf.size <= _SHORT_VECTOR:
         return jnp.where(leaf != 0, jnp.minimum(typical, 5 * jnp.abs(leaf)), typical)
     return jnp.full(leaf.size, typical)
+
+
+def centred_at(state: FilterState, point: Array) -> FilterState:
+    """A state that has seen no rows, as if `point` had been its start."""
+    known = state.prior.calibration
+    assert known is not None
+    known = known._replace(magnitude=jnp.where(point != 0, jnp.abs(point), known.magnitude))
+    return state._replace(mean=point, prior=state.prior._replace(origin=point, calibration=known))
 
 
 def offset(state: FilterState) -> Array:
@@ -176,6 +186,10 @@ def calibrate_leaves(
             effect = jnp.where(scale > 0, scale, 1)
             unit = _inner_units(plan, unit, reach, effect)
         unit = _with_outer_units(plan, unit, reach, effect * math.sqrt(jacobian.shape[1]))
+        # The first rows may all lie far out on a peak, where its height has next to no effect.
+        shortfall = jnp.maximum(1, divide(effect, jnp.linalg.norm(known.magnitude * reach)))
+        widest = _LARGEST_WIDENING * shortfall * known.magnitude
+        unit = jnp.where(prior.origin != 0, jnp.minimum(unit, widest), unit)
         flat = plan.determined & (known.rows == 0)
         slack = jnp.where(flat, 0, _NONLINEAR_SLACK).astype(scale.dtype)
         if plan.determined:
@@ -185,7 +199,7 @@ def calibrate_leaves(
             unit = jnp.where(flat, wide, unit)
         rows = jnp.where(flat, _CALIBRATION_ROWS, known.rows + jnp.where(scale > 0, count, 0))
         new = unit, Calibration(known.magnitude, reach, scale, rows.astype(jnp.int32), slack)
-        return jax.tree.map(lambda a, b: jnp.where(young, a, b), new, (prior.unit, known))
+        return optax.tree.where(young, new, (prior.unit, known))
 
     young = known.rows < _CALIBRATION_ROWS
     unit, calibration = rarely(young, update, lambda: (prior.unit, known))

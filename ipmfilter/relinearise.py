@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from ipmfilter import noise, solver
@@ -40,11 +40,13 @@ def relinearise(
         move = jnp.maximum(move, jnp.abs(matvec(whitened, push)))
     # A precise row, such as a large count, needs a closer linearisation.
     overshoots = jnp.any(move * jnp.maximum(rows.weight, 1) ** 0.25 > _LARGEST_MOVE)
+    if weighed.anchored is not None:
+        overshoots &= ~weighed.anchored
     plain = state.noise, rows, Solution(jnp.zeros_like(state.mean), jnp.asarray(False))
 
     def rescue() -> tuple[Noise, Rows, Solution]:
         iterated = _iterate(plan, state, weighed, problem, drift)
-        return jax.tree.map(lambda a, b: jnp.where(overshoots, a, b), iterated, plain)
+        return optax.tree.where(overshoots, iterated, plain)
 
     return rarely(overshoots, rescue, lambda: plain)
 
@@ -102,10 +104,6 @@ def _iterate(
         point, learned = solve(importance, point), state.noise
 
     shift = form.colour(point)
-    there = rows_at(shift, importance)[1]
-    there = there._replace(
-        residual=there.residual + matvec(there.jacobian, shift),
-        decay=rows.decay,
-        drifts=rows.drifts,
-    )
+    there = rows_at(shift, importance)[1].moved_by(-shift)
+    there = there._replace(decay=rows.decay, drifts=rows.drifts)
     return learned, there, Solution(shift, jnp.asarray(True))

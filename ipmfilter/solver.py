@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from ipmfilter.control import is_traced, matvec, root_or_zero, vecmat
@@ -107,8 +108,8 @@ def _advance(expand: Callable[[Array], Local], search: _Search) -> _Search:
     eased = jnp.where((search.damping == 0) & (quality < 0.5), 0.1, eased)
     raised = jnp.where(search.damping == 0, 1e-2, search.damping * search.boost)
     rounding = jnp.finfo(point.dtype).eps * (local.rounding + jnp.sum(point**2) / 2)
-    point, local, scale = jax.tree.map(
-        lambda new, old: jnp.where(accepted, new, old),
+    point, local, scale = optax.tree.where(
+        accepted,
         (point + step, trial, jnp.maximum(search.scale, _scale(trial))),
         (point, local, search.scale),
     )

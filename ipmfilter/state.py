@@ -56,6 +56,15 @@ class Epoch(NamedTuple):
     start: Array  # `rows` when this pass began
     end: Array  # rows before this count were seen in an earlier pass
     share: Array  # the weight of such a row
+    anchor: "Anchor | None"
+
+
+class Anchor(NamedTuple):
+    """Where a pass of a generalised linear model may expand the likelihood of all its rows."""
+
+    point: Array  # (d,): θ when this pass began
+    curvature: Array  # the sum of this pass's row weights; stays zero unless the model is affine
+    is_used: Array
 
 
 class FilterState(NamedTuple):

@@ -8,18 +8,20 @@ Here `state.mean` is flat.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import optax
+from jax import Array, lax
 
 from ipmfilter import lockout, noise, prior, upkeep
 from ipmfilter.condition import Belief, ceiling_for, condition, discounts
-from ipmfilter.control import divide, saturating_add
+from ipmfilter.control import divide, rarely, saturating_add
 from ipmfilter.covariance.full import Full, Streaming
 from ipmfilter.covariance.rows import Seen
-from ipmfilter.epochs import first_epoch
+from ipmfilter.epochs import add_curvature, first_epoch
 from ipmfilter.layout import Layout, PyTree, trainable_part
 from ipmfilter.linearise import Problem
 from ipmfilter.options import Options
@@ -28,6 +30,8 @@ from ipmfilter.plan import Plan
 from ipmfilter.relinearise import Solution, relinearise
 from ipmfilter.state import FilterState
 from ipmfilter.weigh import Weighed, follow_features, weigh
+
+_CURVE_ATTEMPTS = 3
 
 
 class Outcome(NamedTuple):
@@ -54,7 +58,10 @@ def initial_state(options: Options, params: PyTree) -> FilterState:
         surrogate=None
         if options.penalty is None
         else initial_surrogate(form, layout.size, layout.dtype),
-        epoch=first_epoch(layout.dtype),
+        epoch=first_epoch(
+            layout.current(),
+            isinstance(form, Full) and options.is_static and not options.is_gaussian,
+        ),
         last_log_evidence=jnp.zeros((), layout.dtype),
         **{name: jnp.zeros((), jnp.int32) for name in counters.split()},
     )
@@ -65,6 +72,40 @@ def step(
     options: Options, plan: Plan, state: FilterState, problem: Problem, layout: Layout, steps: Array
 ) -> Outcome:
     """Learns from one batch. `steps` is where a schedule is read: one count, or one a row."""
+    once = functools.partial(_step_once, options, plan, problem, layout, steps)
+    if plan.determined and plan.prior == "by_leaf":
+        return _fit_curve(once, state, problem.data.target.shape)
+    return once(state)
+
+
+def _fit_curve(
+    once: Callable[[FilterState], Outcome], state: FilterState, shape: tuple[int, ...]
+) -> Outcome:
+    """A first batch has no prior, so it may start again from its own solution.
+
+    That sheds what a poor start had fixed: the scales, the rounding errors, and which rows
+    were broken.
+    """
+
+    def attempt(last: Outcome, number: Array) -> tuple[Outcome, None]:
+        def run() -> Outcome:
+            start = prior.centred_at(state, lax.stop_gradient(last.state.mean))
+            outcome = once(optax.tree.where(restarts, start, state))
+            return outcome._replace(
+                predictions=optax.tree.where(restarts, last.predictions, outcome.predictions)
+            )
+
+        restarts = (number > 0) & (state.rows == 0)
+        after = rarely(restarts | (number == 0), run, lambda: last)
+        return optax.tree.where(restarts | (number == 0), after, last), None
+
+    blank = Outcome(state, jnp.zeros(shape, state.mean.dtype))
+    return lax.scan(attempt, blank, jnp.arange(_CURVE_ATTEMPTS))[0]
+
+
+def _step_once(
+    options: Options, plan: Plan, problem: Problem, layout: Layout, steps: Array, state: FilterState
+) -> Outcome:
     if options.covariance is None and options.prior_var is not None:  # the metric may be scheduled
         state = state._replace(prior=state.prior._replace(unit=prior.given_unit(options, layout)))
     drift = None
@@ -129,11 +170,10 @@ def _learn(
         rows=saturating_add(state.rows, weighed.arrived),
         last_log_evidence=evidence,
     )
+    if plan.anchors:
+        state = state._replace(epoch=add_curvature(state.epoch, seen.weight / weighed.share))
     if options.outlier_threshold is not None:
-        kept = jnp.sum(seen.weight > 0, dtype=jnp.int32)
-        dropped = jnp.sum(weighed.importance > 0, dtype=jnp.int32) - kept
-        support = saturating_add(state.support, kept) - dropped
-        state = state._replace(outliers=saturating_add(state.outliers, dropped), support=support)
+        state = lockout.tally(options, state, seen, weighed.importance > 0)
         if not isinstance(belief.form, Streaming):
             state = lockout.recover(state)
     return state, seen.correction

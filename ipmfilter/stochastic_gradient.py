@@ -12,7 +12,7 @@ from ipmfilter.checks import require
 from ipmfilter.control import saturating_add
 from ipmfilter.layout import Layout, PyTree, trainable_part
 from ipmfilter.likelihoods import Gaussian
-from ipmfilter.weigh import as_rows, screen
+from ipmfilter.weigh import as_rows, can_be_squared, screen
 
 
 class SgdState(NamedTuple):
@@ -71,7 +71,7 @@ def _from_model(grads: PyTree, params: PyTree, extra: dict[str, Any]) -> tuple[P
     layout = Layout(params, trainable_part(params))
     problem = read_call("sgd", grads, layout, extra, Gaussian())
     data, local = problem.data, problem.linearise(layout.current())
-    observed, broken = screen(Gaussian(), local, data)
+    observed, broken = screen(Gaussian(), data, 1, can_be_squared(local, data.target))
     weights = 1 if data.weights is None else data.weights[:, None]
     importance = jnp.where(observed, weights, 0).astype(layout.dtype)
     rows = as_rows(

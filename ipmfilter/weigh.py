@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ipmfilter import noise, prior
-from ipmfilter.control import divide, saturating_add, squared_norm
+from ipmfilter.control import divide, matvec, saturating_add, squared_norm
 from ipmfilter.covariance.rows import Rows
 from ipmfilter.likelihoods import Likelihood
 from ipmfilter.linearise import Data, Linearisation
@@ -25,23 +25,26 @@ class Weighed(NamedTuple):
     arrived: Array | int  # rows that are not padding
     floor: Array  # the least λ that rounding errors allow
     log_prob: Array
+    anchored: Array | None  # whether the likelihood was expanded at the epoch's anchor
 
 
-def screen(likelihood: Likelihood, local: Linearisation, data: Data) -> tuple[Array, Array]:
+def screen(
+    likelihood: Likelihood, data: Data, classes: int, usable: Array | bool = True
+) -> tuple[Array, Array]:
     """Which targets are observed in sound rows, and which rows are broken."""
     missing = jnp.isnan(data.target)
-    outputs = jnp.where(missing[..., None], 0, local.outputs)
-    # Squares, since the filter will form them.
-    size = jnp.sum(outputs**2, axis=-1) + jnp.where(missing, 0, data.target) ** 2
-    size += jnp.where(missing, 0, jnp.sum(squared_norm(local.jacobian), axis=-1))
-    valid = missing | likelihood.is_valid(data.target, local.outputs.shape[-1])
-    sound = jnp.all(valid & jnp.isfinite(size), axis=1)
+    sound = jnp.all(missing | (usable & likelihood.is_valid(data.target, classes)), axis=1)
     if data.finite_inputs is not None:
         sound &= data.finite_inputs
     if data.weights is not None:
-        sound &= jnp.isfinite(data.weights) & (data.weights >= 0)
+        sound &= jnp.all(missing, axis=1) | (jnp.isfinite(data.weights) & (data.weights >= 0))
     present = True if data.present is None else data.present
     return (sound & present)[:, None] & ~missing, ~sound & present
+
+
+def can_be_squared(local: Linearisation, target: Array) -> Array:
+    squares = jnp.sum(local.outputs**2 + squared_norm(local.jacobian), axis=-1)
+    return jnp.isfinite(squares + target**2)
 
 
 def as_rows(
@@ -79,7 +82,8 @@ def _observe(
     options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, steps: Array
 ) -> tuple[FilterState, _Observed]:
     dtype = state.mean.dtype
-    observed, broken = screen(options.likelihood, local, data)
+    usable = can_be_squared(local, data.target)
+    observed, broken = screen(options.likelihood, data, local.outputs.shape[-1], usable)
     importance = observed.astype(dtype)
     if data.weights is not None:
         importance = jnp.where(observed, data.weights[:, None], 0)
@@ -144,7 +148,15 @@ def weigh(
     importance *= share
     # Rows without a target still get their prediction.
     used = jnp.isfinite(local.jacobian) & ~broken[:, None, None, None] if plan.exact else None
-    rows = as_rows(likelihood, local, target, importance, state.prior.unit, used)
+    anchor, anchored = state.epoch.anchor, None
+    if anchor is not None and plan.anchors and plan.revisits:
+        anchored = anchor.is_used & again[-1]
+        away = jnp.where(anchored, anchor.point - state.mean, 0)
+        there = local._replace(outputs=local.outputs + matvec(local.jacobian, away))
+        rows = as_rows(likelihood, there, target, importance, state.prior.unit)
+        rows = rows.moved_by(-divide(away, state.prior.unit))
+    else:
+        rows = as_rows(likelihood, local, target, importance, state.prior.unit, used)
 
     if options.forgetting is not None:
         rows = rows._replace(decay=-jnp.log(options.forgetting).astype(dtype) * present)
@@ -162,7 +174,9 @@ def weigh(
         logits = outputs if likelihood.has_classes else outputs[..., 0]
         log_prob = jnp.sum(importance * likelihood.log_prob(logits, target))
     state = state._replace(skipped=saturating_add(state.skipped, jnp.sum(broken, dtype=jnp.int32)))
-    return state, Weighed(rows, target, importance, share, seen.arrived, seen.floor, log_prob)
+    return state, Weighed(
+        rows, target, importance, share, seen.arrived, seen.floor, log_prob, anchored
+    )
 
 
 def _noise(

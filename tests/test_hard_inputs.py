@@ -155,6 +155,20 @@ def test_an_outlier_loses_its_weight(drive, batch_size, options):
     assert state.outliers == 1
 
 
+def test_a_long_history_does_not_lock_out_a_change_under_forgetting():
+    x, y = regression(6000, 3, noise=0.01)
+    x[:2000], y[:2000] = 0, 0
+    y[5000:] *= -1
+    theta, _ = by_fit(kalman(noise_var=1e-4, forgetting=0.99, outlier_threshold=4), x, y)
+    assert_allclose(theta, np.linalg.lstsq(x[5000:], y[5000:])[0], atol=0.01)
+
+
+def test_a_row_without_a_target_needs_no_weight():
+    targets, weights = [1.0, np.nan, 3.0], [1.0, np.nan, 3.0]
+    result = fit(kalman(), jnp.dot, 0.0, np.ones(3), targets, weights=weights)
+    assert result.skipped == 0 and result.params == pytest.approx(2.5)
+
+
 def test_an_outlier_in_the_first_row_does_not_lock_out_the_rest():
     x, y = regression(3000, 3)
     clean = oracles.batch_posterior(x, y)[0]

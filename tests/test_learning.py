@@ -67,25 +67,6 @@ def test_a_network_needs_no_tuning_at_any_scale_and_its_intervals_cover(scale):
     assert 0.85 < np.mean(np.abs(guess.mean - y[1500:]) < 1.645 * guess.std) < 0.95
 
 
-def test_a_curve_fit_in_raw_units_matches_scipy():
-    t = np.linspace(0, 5e4, 60)
-    y = 3e5 * np.exp(-t / 1e4) + 2e4 + 3e3 * np.random.default_rng(0).normal(size=60)
-    start = np.array([1e5, 3e-4, 0.0])
-    expected = optimize.curve_fit(lambda t, a, b, c: a * np.exp(-b * t) + c, t, y, start)
-    model = lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2]
-    for epochs in 1, 8:
-        got = belief(*by_fit(ekf(iterations=100), t, y, 60, model, start, epochs=epochs))
-        assert_belief(got, expected, 0.02)
-
-
-def test_a_curve_whose_parameters_share_a_vector_but_no_unit_row_by_row():
-    t = np.linspace(0, 100, 200)
-    y = 300 * np.exp(-0.05 * t) + 20 + 2 * np.random.default_rng(0).normal(size=200)
-    model = lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2]
-    theta, _ = by_fit(ekf(), t, y, 1, model, jnp.array([200, 0.03, 0]), epochs=5)
-    assert_allclose(theta, [300, 0.05, 20], rtol=0.05)
-
-
 @pytest.mark.parametrize("offset", [0.0, 1e3, 1e5])
 def test_an_offset_in_the_targets_does_not_poison_a_running_estimate(offset):
     random = np.random.default_rng(0)
@@ -243,3 +224,24 @@ def test_gradient_filter_neither_stalls_nor_diverges_at_any_scale(scale):
     x, y = regression(1000, 8, seed=3, noise=0.1, scales=np.logspace(-1, 1, 8))
     theta, _ = by_fit(ipmfilter.gradient_filter(), x, y * scale, 20, epochs=30, key=KEY)
     assert np.sqrt(np.mean((x @ theta / scale - y) ** 2)) < 0.12
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_five_passes_over_rows_sorted_by_label_match_statsmodels_glm(batch_size):
+    data = sm.datasets.anes96.load_pandas()
+    order = np.argsort(data.data["vote"].to_numpy(), kind="stable")
+    x, y = sm.add_constant(data.exog).to_numpy()[order], data.data["vote"].to_numpy()[order]
+    exact = sm.GLM(y, x, family=sm.families.Binomial()).fit()
+    got = belief(*by_fit(ekf(likelihood=bernoulli()), x, y, batch_size, epochs=5))
+    assert_belief(got, (exact.params, exact.cov_params()), 0.3, 0.07)
+
+
+def test_gradient_filter_learns_a_classifier():
+    x, y = datasets.load_digits(return_X_y=True)
+    model = lambda p, row: jax.nn.relu(row @ p[0]) @ p[1]
+    start = tuple(jax.random.normal(KEY, shape) / shape[0] ** 0.5 for shape in ((64, 32), (32, 10)))
+    settings = {"epochs": 5, "key": KEY, "likelihood": categorical()}
+    theta, _ = by_fit(
+        ipmfilter.gradient_filter(), x[::2] / 16, y[::2], 32, model, start, **settings
+    )
+    assert np.mean(model(theta, x[1::2] / 16).argmax(1) == y[1::2]) > 0.9

@@ -18,6 +18,7 @@ OPTIMIZERS = {
     "ipm": ipmfilter.ipm(prior_cov=np.eye(4) + 0.5),
     "kalman": ipmfilter.kalman(forgetting=0.99),
     "ekf": ekf(penalty=lambda p: p @ p),
+    "ekf_logistic": ekf(likelihood=ipmfilter.bernoulli()),
     "ekf_blocks": ekf(covariance=ipmfilter.block_diagonal(2)),
     "ekf_low_rank": ekf(covariance=ipmfilter.low_rank(2), likelihood=ipmfilter.bernoulli()),
     "ekf_diagonal": ekf(covariance=ipmfilter.diagonal(), noise_var=0.1, prior_var=1.0),

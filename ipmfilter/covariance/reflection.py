@@ -49,25 +49,25 @@ def absorb_in_turn(root: SomeRoot, rows: Rows, growth: Array) -> tuple[SomeRoot,
 
     Forgetting is left out of the root: row i counts `growth[i]` times more instead.
     """
-    outputs = rows.weight.shape[1]
 
     def absorb_one(root: SomeRoot, one: Rows) -> tuple[SomeRoot, Array, Seen]:
-        assert one.decay is not None
         whitened = root.times(one.jacobian[0, 0])
-        variance = (root.squared_length(whitened) * one.decay)[None]
+        variance = root.squared_length(whitened)[None, None]
         weight = one.kept_weight(one.residual, variance)
-        root, gain, _ = reflect(root, whitened, weight[0, 0] * one.decay[0])
+        root, gain, _ = reflect(root, whitened, weight[0, 0])
         seen = Seen(jnp.zeros_like(weight), one.residual, variance, weight)
         return root, gain * one.residual[0, 0], seen
 
     def absorb_row(root: SomeRoot, row: Rows) -> tuple[SomeRoot, Array, Seen]:
-        assert row.decay is not None
-        singles = jax.tree.map(lambda f: jnp.swapaxes(f, 0, 1), row._replace(decay=None))
-        singles = singles._replace(decay=jnp.repeat(row.decay, outputs))
+        singles = jax.tree.map(lambda field: jnp.swapaxes(field, 0, 1), row)
         root, shift, seen = in_chunks(absorb_one, 1)(root, singles)
         seen = jax.tree.map(jnp.transpose, seen)
         # A row's prediction must not profit from its own other outputs.
         return root, shift, seen._replace(correction=jnp.zeros_like(seen.correction))
 
-    # The growth rides in the place of the decay, so that it is split up with the rows.
-    return in_chunks(absorb_row, 1)(root, rows._replace(decay=growth, drifts=None))
+    growth = growth[:, None]
+    gate = None if rows.gate is None else rows.gate * growth
+    grown = Rows(rows.jacobian, rows.residual, rows.weight * growth, gate)
+    root, shift, seen = in_chunks(absorb_row, 1)(root, grown)
+    weight = jnp.where(seen.weight > 0, rows.weight, 0)
+    return root, shift, seen._replace(variance=seen.variance * growth, weight=weight)

@@ -29,6 +29,10 @@ class Rows(NamedTuple):
             return jnp.ones(count, self.weight.dtype)
         return jnp.exp(matvec(jnp.tri(count, dtype=self.decay.dtype), self.decay))
 
+    def moved_by(self, shift: Array) -> "Rows":
+        """The same observations, seen from a mean that has moved."""
+        return self._replace(residual=self.residual - matvec(self.jacobian, shift))
+
     def kept_weight(self, innovation: Array, variance: Array) -> Array:
         """The weights without outliers, given each innovation and the model's variance."""
         if self.gate is None:

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from ipmfilter.layout import PyTree
 from ipmfilter.likelihoods import Likelihood
 from ipmfilter.linearise import Batch, Model, outputs_a_target, with_float_inputs
-from ipmfilter.loops.learners import FilterLearner, Learner, OptaxLearner, Report
+from ipmfilter.loops.filter_learner import FilterLearner
+from ipmfilter.loops.learner import Learner, Report
+from ipmfilter.loops.optax_learner import OptaxLearner
 from ipmfilter.options import Options
 from ipmfilter.step import initial_state
 
@@ -51,6 +54,7 @@ class Loop:
     likelihood_type: type
     batch_size: int
     runs: int = 1  # side by side, under `vmap`
+    representative: bool = False  # a batch is all of the rows, or a random sample
     epochs: int = 1
     draws: int | None = None
     record: Callable[[PyTree, PyTree], PyTree] | None = None
@@ -187,6 +191,7 @@ def _learner(
         most_rows,
         resumed=resumed,
         revisits=revisits,
+        representative=loop.representative,
         runs=loop.runs,
     )
 
@@ -200,7 +205,7 @@ def _several_epochs(epoch: Any, learner: Learner, epochs: int) -> tuple[Any, Rep
         carry, (report, history) = epoch(carry, number)
         return (
             carry,
-            jax.tree.map(lambda a, b: jnp.where(number == 0, a, b), report, first),
+            optax.tree.where(number == 0, report, first),
         ), history
 
     epoch = jax.jit(epoch)  # traced once, for its shapes and for the loop

@@ -1,13 +1,11 @@
-"""How `fit` drives an optimizer: a filter directly, anything else through `update`."""
+"""How `fit` drives a bare filter: directly, by its fastest path."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from ipmfilter import epochs, lockout, upkeep
@@ -17,44 +15,17 @@ from ipmfilter.control import rarely, saturating_add
 from ipmfilter.covariance.full import DEFERRED_FROM, Full, Streaming
 from ipmfilter.covariance.roots import Deferred, Unrolled
 from ipmfilter.layout import Layout, PyTree
-from ipmfilter.likelihoods import Likelihood
-from ipmfilter.linearise import Batch, Data, Problem, from_rows, outputs_a_target
+from ipmfilter.linearise import Batch, Data, Problem, from_rows
+from ipmfilter.loops.learner import Report, grouped
 from ipmfilter.options import Options
 from ipmfilter.plan import make_plan
-from ipmfilter.state import FilterState, filter_states, only_filter_state
+from ipmfilter.state import FilterState
 from ipmfilter.step import step
 
 # Observations whose reflections are applied together.
 _DEFERRED = 16
 _UNROLLED_RUNS = 64
 _UNROLLED_UP_TO = 8
-
-
-class Report(NamedTuple):
-    predictions: Array  # (steps, rows a step, outputs a row)
-    log_evidence: Array
-    skipped: Array
-
-
-class Learner(Protocol):
-    #: Rows a step, and the number that a segment's steps must be a multiple of.
-    step_rows: int
-    step_multiple: int
-    carry: Any
-
-    def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
-        """Learns from consecutive steps' rows, padded at the end."""
-
-    def next_epoch(self, carry: Any) -> Any: ...
-
-    def finish(self, carry: Any, final: Array | bool) -> Any: ...
-
-    def view(self, carry: Any) -> tuple[PyTree, PyTree]:
-        """The parameters and the optimizer's state."""
-
-
-def _grouped(tree: PyTree, size: int) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), tree)
 
 
 class FilterLearner:
@@ -71,6 +42,7 @@ class FilterLearner:
         *,
         resumed: bool,
         revisits: bool,
+        representative: bool,
         runs: int,
     ):
         self.options, self.layout = options, Layout(params, state.mean)
@@ -86,7 +58,9 @@ class FilterLearner:
         )
         problem = self._problem(*batch_data(sample, self.layout.dtype))
         plan = make_plan(options, state, problem, self.layout)
-        self.plan = dataclasses.replace(plan, revisits=revisits)
+        self.plan = dataclasses.replace(
+            plan, revisits=revisits, determined=plan.determined and representative
+        )
         outputs = jax.eval_shape(problem.linearise, self.carry.mean).outputs.size // len(sample.y)
 
         self.step_rows, self.step_multiple, self.starts_slowly = batch_size, 1, False
@@ -161,9 +135,9 @@ class FilterLearner:
             ), outputs
 
         def in_steps_of(size: int) -> tuple[FilterState, Array, Array]:
-            steps = _grouped(items, size)
+            steps = grouped(items, size)
             if self.step_multiple > 1:
-                state, outputs = lax.scan(deferring, carry, _grouped(steps, self.step_multiple))
+                state, outputs = lax.scan(deferring, carry, grouped(steps, self.step_multiple))
             elif self.streams:
                 state, outputs = deferring(carry, steps)
             else:
@@ -173,7 +147,7 @@ class FilterLearner:
         items = batch_data(rows, self.layout.dtype), updates
         usual = functools.partial(in_steps_of, self.step_rows)
         if self.starts_slowly:  # λ and lock-outs are judged between steps, which matters early on
-            young = carry.support < 2 * self.layout.size + 64
+            young = carry.support < lockout.settled_support(self.options, self.layout.size)
             state, predictions, evidence = rarely(young, lambda: in_steps_of(1), usual)
         else:
             state, predictions, evidence = usual()
@@ -193,104 +167,3 @@ class FilterLearner:
         return self.layout.params_at(carry.mean), carry._replace(
             mean=self.layout.unflatten(carry.mean)
         )
-
-
-class OptaxLearner:
-    """Hands a wrapped filter its rows, and any other optimizer the gradient of the mean loss."""
-
-    step_multiple = 1
-
-    def __init__(
-        self,
-        optimizer: optax.GradientTransformation,
-        params: PyTree,
-        state: PyTree,
-        data: Batch,
-        batch_size: int,
-        likelihood: Likelihood,
-        *,
-        resumed: bool,
-    ):
-        self.update = optax.with_extra_args_support(optimizer).update
-        self.model, self.likelihood, self.step_rows = data.model, likelihood, batch_size
-        self.carry = params, state
-        self.wraps_filter = bool(filter_states(state))
-        self.start = (
-            epochs.flat_filter_state(state, params) if resumed and self.wraps_filter else None
-        )
-        self.dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(params))
-
-    def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
-        def one_step(carry: Any, item: Any) -> tuple[Any, Report]:
-            batch = Batch(self.model, *item)
-            learn = self._filter_step if self.wraps_filter else self._gradient_step
-            new, report, useful = learn(carry[0], carry[1], batch)
-            return jax.tree.map(lambda a, b: jnp.where(useful, a, b), new, carry), report
-
-        carry, report = lax.scan(one_step, carry, _grouped(tuple(rows[1:]), self.step_rows))
-        return carry, Report(
-            report.predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)
-        )
-
-    def _predict(self, params: PyTree, inputs: PyTree, row_shape: tuple[int, ...]) -> Array:
-        def one(row: PyTree) -> Array:
-            output = self.model(params, row)
-            classes = outputs_a_target(output, row_shape, self.likelihood)
-            return jnp.asarray(output, self.dtype).reshape(-1, classes)
-
-        return jax.vmap(one)(inputs)
-
-    def _filter_step(self, params: PyTree, state: PyTree, batch: Batch) -> tuple[Any, Report, Any]:
-        predictions = self._predict(params, batch.x, batch.y.shape[1:])
-        updates, new = self.update(None, state, params, batch=batch)
-        before, after = only_filter_state(state), only_filter_state(new)
-        report = Report(predictions, after.last_log_evidence, after.skipped - before.skipped)
-        useful = True if batch.present is None else batch.present[0]
-        return (optax.apply_updates(params, updates), new), report, useful
-
-    def _gradient_step(
-        self, params: PyTree, state: PyTree, batch: Batch
-    ) -> tuple[Any, Report, Any]:
-        inputs, data = batch_data(batch, self.dtype)
-        finite_inputs = data.finite_inputs
-        assert finite_inputs is not None
-        likelihood, missing = self.likelihood, jnp.isnan(data.target)
-        present = jnp.ones(len(missing), bool) if data.present is None else data.present
-
-        def loss(params: PyTree) -> tuple[Array, tuple[Array, Array, Array]]:
-            outputs = self._predict(params, inputs, batch.y.shape[1:])
-            valid = missing | likelihood.is_valid(data.target, outputs.shape[-1])
-            sound = jnp.all(valid, axis=1) & finite_inputs
-            observed = (sound & present)[:, None] & ~missing
-            logits = outputs if likelihood.has_classes else outputs[..., 0]
-            costs = likelihood.loss(logits, jnp.where(observed, data.target, 0))
-            costs = jnp.where(observed, costs, 0) * (
-                1 if data.weights is None else data.weights[:, None]
-            )
-            count = jnp.sum(jnp.any(observed, axis=1))
-            return jnp.sum(costs) / jnp.maximum(count, 1).astype(self.dtype), (
-                outputs,
-                sound,
-                count,
-            )
-
-        (value, (outputs, sound, count)), grads = jax.value_and_grad(loss, has_aux=True)(params)
-        value_fn: Callable[[PyTree], Array] = lambda params: loss(params)[0]
-        updates, state = self.update(
-            grads, state, params, value=value, grad=grads, value_fn=value_fn
-        )
-        finite = jnp.isfinite(value + optax.tree.norm(grads))
-        outputs = jnp.where(finite_inputs[:, None, None], outputs, jnp.nan)
-        skipped = jnp.sum(present & ~(sound & finite), dtype=jnp.int32)
-        report = Report(outputs, jnp.full((), jnp.nan, self.dtype), skipped)
-        return (optax.apply_updates(params, updates), state), report, finite & (count > 0)
-
-    def next_epoch(self, carry: Any) -> Any:
-        params, state = carry
-        return epochs.restart(state, params, self.start)[::-1] if self.wraps_filter else carry
-
-    def finish(self, carry: Any, final: Array | bool) -> Any:
-        return carry
-
-    def view(self, carry: Any) -> tuple[PyTree, PyTree]:
-        return carry

@@ -1,0 +1,111 @@
+"""How `fit` drives any other optimizer: through `update`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from ipmfilter import epochs
+from ipmfilter.adapter import batch_data
+from ipmfilter.layout import PyTree
+from ipmfilter.likelihoods import Likelihood
+from ipmfilter.linearise import Batch, outputs_a_target
+from ipmfilter.loops.learner import Report, grouped
+from ipmfilter.state import filter_states, only_filter_state
+from ipmfilter.weigh import screen
+
+
+class OptaxLearner:
+    """Hands a wrapped filter its rows, and any other optimizer the gradient of the mean loss."""
+
+    step_multiple = 1
+
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        params: PyTree,
+        state: PyTree,
+        data: Batch,
+        batch_size: int,
+        likelihood: Likelihood,
+        *,
+        resumed: bool,
+    ):
+        self.update = optax.with_extra_args_support(optimizer).update
+        self.model, self.likelihood, self.step_rows = data.model, likelihood, batch_size
+        self.carry = params, state
+        self.wraps_filter = bool(filter_states(state))
+        self.start = (
+            epochs.flat_filter_state(state, params) if resumed and self.wraps_filter else None
+        )
+        self.dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(params))
+
+    def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
+        def one_step(carry: Any, item: Any) -> tuple[Any, Report]:
+            batch = Batch(self.model, *item)
+            learn = self._filter_step if self.wraps_filter else self._gradient_step
+            new, report, useful = learn(carry[0], carry[1], batch)
+            return optax.tree.where(useful, new, carry), report
+
+        carry, report = lax.scan(one_step, carry, grouped(tuple(rows[1:]), self.step_rows))
+        return carry, Report(
+            report.predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)
+        )
+
+    def _predict(self, params: PyTree, inputs: PyTree, row_shape: tuple[int, ...]) -> Array:
+        def one(row: PyTree) -> Array:
+            output = self.model(params, row)
+            classes = outputs_a_target(output, row_shape, self.likelihood)
+            return jnp.asarray(output, self.dtype).reshape(-1, classes)
+
+        return jax.vmap(one)(inputs)
+
+    def _filter_step(self, params: PyTree, state: PyTree, batch: Batch) -> tuple[Any, Report, Any]:
+        predictions = self._predict(params, batch.x, batch.y.shape[1:])
+        updates, new = self.update(None, state, params, batch=batch)
+        before, after = only_filter_state(state), only_filter_state(new)
+        report = Report(predictions, after.last_log_evidence, after.skipped - before.skipped)
+        useful = True if batch.present is None else batch.present[0]
+        return (optax.apply_updates(params, updates), new), report, useful
+
+    def _gradient_step(
+        self, params: PyTree, state: PyTree, batch: Batch
+    ) -> tuple[Any, Report, Any]:
+        inputs, data = batch_data(batch, self.dtype)
+        assert data.finite_inputs is not None
+        likelihood, row_shape = self.likelihood, batch.y.shape[1:]
+        classes = jax.eval_shape(lambda: self._predict(params, inputs, row_shape)).shape[-1]
+        observed, broken = screen(likelihood, data, classes)
+        weights = jnp.where(observed, 1 if data.weights is None else data.weights[:, None], 0)
+        count = jnp.sum(jnp.any(observed, axis=1), dtype=jnp.int32)
+
+        def loss(params: PyTree) -> tuple[Array, Array]:
+            outputs = self._predict(params, inputs, row_shape)
+            logits = outputs if likelihood.has_classes else outputs[..., 0]
+            costs = likelihood.loss(logits, jnp.where(observed, data.target, 0))
+            total = jnp.sum(jnp.where(observed, costs, 0) * weights.astype(self.dtype))
+            return total / jnp.maximum(count, 1).astype(self.dtype), outputs
+
+        (value, outputs), grads = jax.value_and_grad(loss, has_aux=True)(params)
+        value_fn: Callable[[PyTree], Array] = lambda params: loss(params)[0]
+        updates, state = self.update(
+            grads, state, params, value=value, grad=grads, value_fn=value_fn
+        )
+        finite = jnp.isfinite(value + optax.tree.norm(grads))
+        outputs = jnp.where(data.finite_inputs[:, None, None], outputs, jnp.nan)
+        skipped = jnp.sum(broken, dtype=jnp.int32) + jnp.where(finite, 0, count)
+        report = Report(outputs, jnp.full((), jnp.nan, self.dtype), skipped)
+        return (optax.apply_updates(params, updates), state), report, finite & (count > 0)
+
+    def next_epoch(self, carry: Any) -> Any:
+        params, state = carry
+        return epochs.restart(state, params, self.start)[::-1] if self.wraps_filter else carry
+
+    def finish(self, carry: Any, final: Array | bool) -> Any:
+        return carry
+
+    def view(self, carry: Any) -> tuple[PyTree, PyTree]:
+        return carry
