@@ -32,11 +32,11 @@ def tally(options: Options, state: FilterState, seen: Seen, offered: Array) -> F
     dropped = jnp.sum(offered & (seen.weight == 0), dtype=jnp.int32)
     # Silence, where h = 0, says nothing for the filter.
     kept = jnp.sum(seen.weight * seen.variance > 0, dtype=jnp.int32)
-    support = saturating_add(state.support, kept)
+    support = saturating_add(state.support, kept) - dropped
     if options.forgetting is not None:  # nor do rows that it has forgotten
         support = jnp.minimum(support, _memory(options) * min(seen.weight.shape[1], 100))
     outliers = saturating_add(state.outliers, dropped)
-    return state._replace(outliers=outliers, support=support - dropped)
+    return state._replace(outliers=outliers, support=support)
 
 
 def recover(state: FilterState) -> FilterState:

@@ -63,7 +63,7 @@ class FilterLearner:
         )
         outputs = jax.eval_shape(problem.linearise, self.carry.mean).outputs.size // len(sample.y)
 
-        self.step_rows, self.step_multiple, self.starts_slowly = batch_size, 1, False
+        self.step_rows, self.step_multiple, self.judges_in_blocks = batch_size, 1, False
         self.streams = False
         unrolls = runs >= _UNROLLED_RUNS and self.layout.size <= _UNROLLED_UP_TO
         unrolls &= options.forgetting is None and options.outlier_threshold is None
@@ -72,7 +72,7 @@ class FilterLearner:
             self.step_rows = min(
                 best_rows(self.layout.size, outputs, options.fading_rows), most_rows
             )
-            self.starts_slowly = options.outlier_threshold is not None
+            self.judges_in_blocks = options.outlier_threshold is not None
         elif (
             plain
             and isinstance(state.covariance, Full)
@@ -145,12 +145,12 @@ class FilterLearner:
             return state, outputs[0].reshape(total, -1), jnp.sum(outputs[1])
 
         items = batch_data(rows, self.layout.dtype), updates
-        usual = functools.partial(in_steps_of, self.step_rows)
-        if self.starts_slowly:  # λ and lock-outs are judged between steps, which matters early on
+        outcome = quick = in_steps_of(self.step_rows)
+        if self.judges_in_blocks:  # λ and lock-outs are reviewed only between steps
             young = carry.support < lockout.settled_support(self.options, self.layout.size)
-            state, predictions, evidence = rarely(young, lambda: in_steps_of(1), usual)
-        else:
-            state, predictions, evidence = usual()
+            shaken = quick[0].outliers - carry.outliers > carry.support
+            outcome = rarely(young | shaken, lambda: in_steps_of(1), lambda: quick)
+        state, predictions, evidence = outcome
         state = state._replace(steps=saturating_add(carry.steps, -(-count // self.batch_size)))
         return state, Report(predictions, evidence, state.skipped - carry.skipped)
 
