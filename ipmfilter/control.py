@@ -59,6 +59,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def computed_once(tree: T) -> T:
+    """The same floats, kept from being recomputed inside each kernel that reads them.
+
+    On CPUs JAX 0.10 fuses through `optimization_barrier`, but no version repeats a division.
+    """
+    return jax.tree.map(lambda x: x / jnp.where(jnp.isnan(x), x, 1), tree)
+
+
 def _vector_product(first: Array, second: Array) -> Array:
     # A CPU always multiplies in full precision. Asking for it there only selects a slow kernel.
     on_cpu = functools.partial(jnp.matmul, precision="default")

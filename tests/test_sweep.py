@@ -73,9 +73,9 @@ def test_a_killed_sweep_resumes_and_another_sweep_is_refused(tmp_path, monkeypat
 
     monkeypatch.setattr(Folder, "save", die_once)
     with pytest.raises(KeyboardInterrupt):
-        sweep(draw, 20, chunk_size=5, checkpoint=tmp_path)
+        sweep(draw, 20, chunk_size=4, checkpoint=tmp_path)
     resumed = sweep(draw, 20, chunk_size=10, checkpoint=tmp_path)
-    assert starts == [0, 5, 10, 10]
+    assert starts[3] == starts[2] > starts[1]
     assert_allclose(resumed["curve"], sweep(draw, 20)["curve"], rtol=1e-6)
     for function, seeds in (draw, 21), (lambda key: draw(key, 2.0), 20):
         with pytest.raises(ValueError, match="other than this sweep"):

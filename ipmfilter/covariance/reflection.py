@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.covariance.roots import Root
+from ipmfilter.covariance.roots import Pivot, Root
 from ipmfilter.covariance.rows import Rows, Seen, in_chunks
 
 SomeRoot = TypeVar("SomeRoot", bound=Root)
@@ -39,9 +39,8 @@ def reflect(root: SomeRoot, whitened: Any, weight: Array) -> tuple[SomeRoot, Arr
     # Near 1, rsqrt's rounding leans one way, which would add up over millions of rows.
     slight = 1 - weight * variance / (spread + jnp.sqrt(spread))
     shrink = jnp.where(spread < 2, slight, lax.rsqrt(spread))
-    scaled = jax.tree.map(lambda entry: entry * shrink, seeing)
     gain = jnp.asarray(seeing) * (weight * length / spread)
-    return root.replace(whitened, mirror, pivot, scaled, informative), gain, pivot
+    return root.turn(whitened, mirror, Pivot(pivot, length + lead, shrink)), gain, pivot
 
 
 def absorb_in_turn(root: SomeRoot, rows: Rows, growth: Array) -> tuple[SomeRoot, Array, Seen]:

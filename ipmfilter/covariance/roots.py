@@ -5,10 +5,24 @@ import operator
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
-from ipmfilter.control import FUSED_LENGTH, matvec, squared_norm, vecmat
+from ipmfilter.control import FUSED_LENGTH, computed_once, matvec, squared_norm, vecmat
 from ipmfilter.covariance.gram import subtract_product
+
+
+class Pivot(NamedTuple):
+    """The row that a reflection singles out."""
+
+    row: Array
+    left: Array  # stands in for that row's entry of the left vector
+    factor: Array  # scales the row afterwards
+
+    def spread(self, left: Array, rows: Array | int) -> tuple[Array, Array]:
+        """The left vector's entry and the factor, for the given rows."""
+        chosen = self.row == rows
+        return jnp.where(chosen, self.left, left), jnp.where(chosen, self.factor, 1)
 
 
 class Root(Protocol):
@@ -23,8 +37,8 @@ class Root(Protocol):
     def largest(self, vector: Any) -> tuple[Array, Array]:
         """The index and the value of the entry of greatest size."""
 
-    def replace(self, left: Any, right: Any, index: Array, row: Any, swap: Array) -> Self:
-        """F - left rightᵀ, with `row` in place of row `index` if `swap`."""
+    def turn(self, left: Any, right: Any, pivot: Pivot) -> Self:
+        """F - left rightᵀ, with the pivot row then scaled."""
 
     def close(self) -> Array:
         """F as a matrix."""
@@ -70,21 +84,16 @@ class Eager(NamedTuple):
             # A gather: after a slice, JAX 0.10 would copy the root instead of updating it in place.
             places = index * len(self.root) + jnp.arange(len(self.root))
             return self.root.ravel().at[places].get(mode="promise_in_bounds")
-        return jnp.sum(jnp.where(self._is_row(index), self.root, 0), axis=0)
+        chosen = jnp.arange(len(self.root)) == index
+        return jnp.sum(jnp.where(chosen[:, None], self.root, 0), axis=0)
 
-    def replace(self, left: Array, right: Array, index: Array, row: Array, swap: Array) -> Self:
-        rest = self.root - jnp.outer(left, right)
-        return self._replace(root=jnp.where(self._is_row(index) & swap, row[None], rest))
-
-    def _is_row(self, index: Array) -> Array:
-        return (jnp.arange(len(self.root)) == index)[:, None]
+    def turn(self, left: Array, right: Array, pivot: Pivot) -> Self:
+        left, factors = pivot.spread(left, jnp.arange(len(left)))
+        return self._replace(root=(self.root - jnp.outer(left, right)) * factors[:, None])
 
 
 class Deferred(NamedTuple):
-    """F = diag(kept) root - leftsᵀ rights. Reflections wait, to be applied in one matrix product.
-
-    Each takes two slots: one for the turn, and one for the row that it replaces.
-    """
+    """F = diag(kept) root - leftsᵀ rights. Reflections wait, to be applied in one matrix product."""
 
     root: Array
     kept: Array
@@ -94,7 +103,7 @@ class Deferred(NamedTuple):
 
     @classmethod
     def open(cls, root: Array, capacity: int) -> Self:
-        empty = jnp.zeros((2 * capacity, len(root)), root.dtype)
+        empty = jnp.zeros((capacity, len(root)), root.dtype)
         return cls(root, jnp.ones_like(root[0]), empty, empty, jnp.zeros((), jnp.int32))
 
     def close(self) -> Array:
@@ -120,18 +129,16 @@ class Deferred(NamedTuple):
         own = _row(self.kept, index) * _row(self.root, index)
         return own - vecmat(_row(self.lefts, index, 1), self.rights)
 
-    def replace(self, left: Array, right: Array, index: Array, row: Array, swap: Array) -> Self:
-        put = functools.partial(
-            lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False
-        )
-        replaced = (jnp.arange(len(left)) == index) & swap
-        slot = jnp.arange(len(self.lefts))[:, None] - self.used
-        lefts = jnp.where(slot == 0, left[None], self.lefts)
+    def turn(self, left: Array, right: Array, pivot: Pivot) -> Self:
+        left, factors = pivot.spread(left, jnp.arange(len(left)))
+        is_next = (jnp.arange(len(self.lefts)) == self.used)[:, None]
         return self._replace(
-            kept=jnp.where(replaced, 0, self.kept),
-            lefts=jnp.where(replaced[None], -(slot == 1).astype(left.dtype), lefts),
-            rights=put(self.rights, jnp.stack([right, row]), self.used),
-            used=self.used + 2,
+            kept=self.kept * factors,
+            lefts=jnp.where(is_next, left[None], self.lefts) * factors[None],
+            rights=lax.dynamic_update_index_in_dim(
+                self.rights, right, self.used, 0, allow_negative_indices=False
+            ),
+            used=self.used + 1,
         )
 
 
@@ -155,32 +162,34 @@ class Unrolled(NamedTuple):
         return jnp.asarray(self.rows)
 
     def times(self, vector: Array) -> Entries:
-        entries = lax.optimization_barrier(tuple(vector))
-        return lax.optimization_barrier(tuple(_dot(row, entries) for row in self.rows))
+        entries = computed_once(tuple(vector))
+        return computed_once(tuple(_dot(row, entries) for row in self.rows))
 
     def transposed_times(self, vector: Entries) -> Entries:
         return tuple(_dot(column, vector) for column in zip(*self.rows, strict=True))
 
     def row(self, index: Array) -> Entries:
-        return tuple(lax.select_n(index, *column) for column in zip(*self.rows, strict=True))
+        chosen = self.rows[0]
+        for place, row in enumerate(self.rows[1:], 1):
+            chosen = optax.tree.where(index == place, row, chosen)
+        return chosen
 
     def squared_length(self, vector: Entries) -> Array:
-        return _dot(vector, vector)
+        return computed_once(_dot(vector, vector))
 
     def largest(self, vector: Entries) -> tuple[Array, Array]:
-        index, lead = jnp.int32(0), vector[0]
+        index, lead = jnp.zeros_like(vector[0]), vector[0]
         for place, entry in enumerate(vector[1:], 1):
             larger = jnp.abs(entry) > jnp.abs(lead)
             index, lead = jnp.where(larger, place, index), jnp.where(larger, entry, lead)
-        return lax.optimization_barrier((index, lead))
+        return computed_once((index, lead))
 
-    def replace(
-        self, left: Entries, right: Entries, index: Array, row: Entries, swap: Array
-    ) -> Self:
-        index, right, row = lax.optimization_barrier((jnp.where(swap, index, -1), right, row))
+    def turn(self, left: Entries, right: Entries, pivot: Pivot) -> Self:
+        pivot = Pivot(pivot.row, *computed_once(pivot[1:]))
 
-        def entry(i: int, j: int) -> Array:
-            return jnp.where(index == i, row[j], self.rows[i][j] - left[i] * right[j])
+        def turned(index: int) -> Entries:
+            own, factor = pivot.spread(left[index], index)
+            pairs = zip(self.rows[index], right, strict=True)
+            return tuple((entry - own * other) * factor for entry, other in pairs)
 
-        places = range(len(left))
-        return self._replace(rows=tuple(tuple(entry(i, j) for j in places) for i in places))
+        return self._replace(rows=tuple(map(turned, range(len(left)))))

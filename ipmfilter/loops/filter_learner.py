@@ -23,7 +23,7 @@ from ipmfilter.state import FilterState
 from ipmfilter.step import step
 
 # Observations whose reflections are applied together.
-_DEFERRED = 16
+_DEFERRED = 32
 _UNROLLED_RUNS = 64
 _UNROLLED_UP_TO = 8
 

@@ -1,4 +1,4 @@
-"""Running a sweep: in chunks that fit memory, sharded over every device."""
+"""`sweep`: from a grid of settings to runs, and from their outputs to a result."""
 
 import functools
 import hashlib
@@ -13,17 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
 from ipmfilter.checks import require_count, require_key
+from ipmfilter.sweeps.chunks import compile_chunks
 from ipmfilter.sweeps.folder import Folder
 from ipmfilter.sweeps.result import SweepResult
-
-# Runs a device takes at once. A CPU is fastest while they stay in its cache.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 32_768
-
-Run = Callable[[Array], dict[str, Array]]
 
 
 def sweep(
@@ -61,8 +56,7 @@ def sweep(
         [[1.0, 3.0]]
     """
     seeds, max_bytes = require_count("seeds", seeds), require_count("max_bytes", max_bytes)
-    most = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
-    most = most if chunk_size is None else require_count("chunk_size", chunk_size)
+    most = None if chunk_size is None else require_count("chunk_size", chunk_size)
     key = jax.random.key(0) if key is None else require_key(key)
     axes, traced, choices = _read_grid(grid or {})
     shape = (*map(len, traced.values()), seeds)
@@ -87,15 +81,14 @@ def sweep(
             bar.update(done)
             if done == count:
                 continue
-            chunk, size = _compile(run, count - done, most, max_bytes)
-            for start in range(done, count, size):
-                stop = min(start + size, count)
-                for name, part in chunk(np.int32(start), np.int32(count - 1)).items():
-                    own[name][start:stop] = np.asarray(part)[: stop - start]
+            chunks = compile_chunks(run, count - done, most, max_bytes)
+            for start in range(done, count, chunks.size):
+                stop = min(start + chunks.size, count)
+                parts = chunks.run(start, stop)
+                for name, part in parts.items():
+                    own[name][start:stop] = part
                 if folder is not None:
-                    folder.save(
-                        variant, start, {name: array[start:stop] for name, array in own.items()}
-                    )
+                    folder.save(variant, start, parts)
                 bar.update(stop - start)
 
     stored = [*choices, *traced]
@@ -172,41 +165,3 @@ def _fingerprint(runs: list[Any], axes: dict[str, list[Any]], seeds: int) -> str
     for run in runs:
         digest.update(run.lower(np.int32(0)).as_text().encode())
     return digest.hexdigest()
-
-
-def _compile(run: Any, count: int, most: int, max_bytes: int) -> tuple[Any, int]:
-    """A program for one chunk of runs, and the chunk's size over all devices."""
-    devices = jax.device_count()
-    mesh = Mesh(np.array(jax.devices()), "runs")
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    chunks = -(-count // (most * devices))
-    each = -(-count // (chunks * devices))
-    while True:
-
-        def on_one_device(start: Array, last: Array, each: int = each) -> dict[str, Array]:
-            first = start + jax.lax.axis_index("runs") * each
-            # Unwrapped, so that `fit` sees the `vmap` and lays its arrays out for it.
-            return jax.vmap(run.__wrapped__)(
-                jnp.minimum(first + jnp.arange(each, dtype=jnp.int32), last)
-            )
-
-        sharded = jax.shard_map(
-            on_one_device,
-            mesh=mesh,
-            in_specs=PartitionSpec(),
-            out_specs=PartitionSpec("runs"),
-            check_vma=False,
-        )
-        program = (
-            jax.jit(sharded, out_shardings=everywhere).lower(np.int32(0), np.int32(0)).compile()
-        )
-        memory = program.memory_analysis()
-        needed = 0 if memory is None else memory.temp_size_in_bytes + memory.output_size_in_bytes
-        if needed <= max_bytes:
-            return program, each * devices
-        if each == 1:
-            raise ValueError(
-                f"One run needs {needed:,} bytes, more than max_bytes={max_bytes:,}. Raise "
-                "`max_bytes`."
-            )
-        each = max(1, int(0.9 * each * max_bytes / needed))
