@@ -19,6 +19,7 @@ Model = Callable[[PyTree, Any], Any]
 
 # Past this size, isolating a broken row of a `predict_fn` by forward mode would take too long.
 _LARGEST_FORWARD_RETRY = 50_000
+_SMALL_MODEL = 64
 
 
 class Batch(NamedTuple):
@@ -126,6 +127,14 @@ def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, leaves)
 
 
+def _params_at(layout: Layout, flat: Array) -> PyTree:
+    mean = layout.unflatten(flat)
+    if len(layout.sizes) > 1 and layout.size > _SMALL_MODEL:
+        # Fused into their concatenation, the leaves' gradients would not be vectorised.
+        mean = lax.optimization_barrier(mean)
+    return layout.params_from(mean)
+
+
 def _jacobian(function: Callable[[Array], Array], point: Array, mode: str) -> tuple[Array, Array]:
     """A function's flat value and its Jacobian."""
 
@@ -172,7 +181,7 @@ def row_jacobian(
     """A function from θ and one row like `example` to the row's flat outputs and Jacobian."""
 
     def of_row(row: PyTree) -> Callable[[Array], Array]:
-        return lambda flat: jnp.asarray(model(layout.params_at(flat), row), layout.dtype)
+        return lambda flat: jnp.asarray(model(_params_at(layout, flat), row), layout.dtype)
 
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), example)
     mode = _mode(choice, outputs, of_row(blank), layout)
@@ -218,7 +227,7 @@ def from_function(
     """A function of the parameters alone, whose outputs may depend on each other."""
 
     def predict(flat: Array) -> Array:
-        return jnp.asarray(predict_fn(layout.params_at(flat)), layout.dtype)
+        return jnp.asarray(predict_fn(_params_at(layout, flat)), layout.dtype)
 
     output = jax.eval_shape(lambda: predict_fn(layout.params))
     classes = outputs_a_target(output, target.shape, likelihood)

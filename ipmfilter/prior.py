@@ -1,6 +1,7 @@
 """The prior: given, or scaled from the data so that it suits any units."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -161,7 +162,12 @@ def follow_features(state: FilterState, reach: Array, width: float) -> tuple[Fil
 
 
 def calibrate_leaves(
-    options: Options, plan: Plan, prior: Prior, jacobian: Array, sizes: Array, count: Array
+    options: Options,
+    plan: Plan,
+    prior: Prior,
+    slopes: Callable[[], Array],
+    sizes: Array,
+    count: Array,
 ) -> Prior:
     """Scales a nonlinear model's prior from its first rows.
 
@@ -169,7 +175,7 @@ def calibrate_leaves(
     own starting size, where its linearisation can be trusted.
 
     Args:
-        jacobian: (n, outputs a row, d), zero where nothing was observed.
+        slopes: gives |h| as (n, targets a row, outputs a target, d), zero where unobserved.
         sizes: the squared size of each target and residual, zero likewise.
         count: how many rows were observed.
     """
@@ -177,7 +183,7 @@ def calibrate_leaves(
     assert known is not None
 
     def update() -> tuple[Array, Calibration]:
-        reach = jnp.maximum(known.reach, jnp.max(jnp.abs(jacobian), axis=(0, 1)))
+        reach = jnp.maximum(known.reach, jnp.max(steep := slopes(), axis=(0, 1, 2)))
         scale = jnp.maximum(known.scale, jnp.sqrt(divide(jnp.sum(sizes), jnp.sum(sizes > 0))))
         reach, scale = lax.stop_gradient((reach, scale))
         unit = _INNER_WIDTH * known.magnitude
@@ -185,7 +191,7 @@ def calibrate_leaves(
         if options.is_gaussian:
             effect = jnp.where(scale > 0, scale, 1)
             unit = _inner_units(plan, unit, reach, effect)
-        unit = _with_outer_units(plan, unit, reach, effect * math.sqrt(jacobian.shape[1]))
+        unit = _with_outer_units(plan, unit, reach, effect * math.sqrt(math.prod(steep.shape[1:3])))
         # The first rows may all lie far out on a peak, where its height has next to no effect.
         shortfall = jnp.maximum(1, divide(effect, jnp.linalg.norm(known.magnitude * reach)))
         widest = _LARGEST_WIDENING * shortfall * known.magnitude

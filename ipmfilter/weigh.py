@@ -1,6 +1,7 @@
 """From a linearised batch to weighted linear rows: gaps, broken rows, noise and units."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -72,7 +73,8 @@ class _Observed(NamedTuple):
     target: Array
     importance: Array
     broken: Array
-    slopes: Array  # |h|, zero where not observed
+    # |h|, zero where not observed. A function, so that a rare branch alone pays for it.
+    slopes: Callable[[], Array]
     sizes: Array  # the squared size of each target and its residual
     floor: Array
     arrived: Array | int
@@ -90,13 +92,12 @@ def _observe(
         observed = importance > 0
     target = jnp.where(observed, data.target, 0)
     sizes = (target**2 + (target - jnp.where(observed, local.outputs[..., 0], 0)) ** 2) / 2
-    slopes = jnp.where(observed[..., None, None], jnp.abs(local.jacobian), 0)
+    slopes = lambda: jnp.where(observed[..., None, None], jnp.abs(local.jacobian), 0)
     arrived = len(target) if data.present is None else jnp.sum(data.present, dtype=jnp.int32)
     state, variance = _noise(
-        options, plan, state, steps, sizes * importance, observed, slopes, arrived
+        options, plan, state, steps, sizes * importance, observed, slopes(), arrived
     )
     floor = (8 * jnp.finfo(dtype).eps) ** 2 * jnp.max(sizes * importance)
-    slopes = slopes.reshape(len(target), -1, slopes.shape[-1])
     return state, _Observed(
         target, divide(importance, variance), broken, slopes, sizes, floor, arrived
     )
@@ -111,7 +112,7 @@ def follow_features(
     state, seen = _observe(
         options, plan, state, local._replace(outputs=jnp.zeros_like(local.outputs)), data, steps
     )
-    reach = jnp.max(seen.slopes, axis=(0, 1))
+    reach = jnp.max(seen.slopes(), axis=(0, 1, 2))
     if options.is_gaussian:
         most = jnp.max(seen.importance)
         least = jnp.min(jnp.where(seen.importance > 0, seen.importance, most))

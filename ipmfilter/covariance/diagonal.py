@@ -38,13 +38,12 @@ class Diagonal(NamedTuple):
 
     def absorb(self, rows: Rows) -> tuple["Diagonal", Array, Seen]:
         jacobian = rows.jacobian.reshape(-1, len(self.variance))
-        spread = jacobian * self.variance[None]
-        block = gram.factor_block(jnp.inner(spread, jacobian), rows)
+        block = gram.factor_block(jnp.inner(jacobian * self.variance[None], jacobian), rows)
         explained = self.variance * jnp.sum(gram.product(block.decorrelate, jacobian) ** 2, axis=0)
         # No more can be learned than all the rows together hold: a floor against rounding.
         least = 1 / jnp.trace(block.innovations)
         form = self.inflate(jnp.maximum(1 - explained, least) * rows.growth()[-1])
-        return form, vecmat(block.coefficients, spread), block.seen
+        return form, self.variance * vecmat(block.coefficients, jacobian), block.seen
 
 
 @dataclasses.dataclass(frozen=True)

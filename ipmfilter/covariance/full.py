@@ -29,7 +29,10 @@ class Full(NamedTuple):
     def whiten(self, vectors: Array) -> Array:
         if vectors.size == len(self.root):
             return matvec(self.root, vectors.ravel()).reshape(vectors.shape)
-        return vectors @ self.root.T
+        if len(self.root) < DEFERRED_FROM // 2:
+            return vectors @ self.root.T
+        # In this order a CPU repacks the vectors for its kernel, and not the far larger root.
+        return jnp.moveaxis(lax.optimization_barrier(jnp.inner(self.root, vectors)), 0, -1)
 
     def colour(self, vectors: Array) -> Array:
         return vecmat(vectors, self.root) if vectors.ndim == 1 else vectors @ self.root

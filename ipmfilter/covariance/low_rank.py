@@ -1,19 +1,21 @@
 """Diagonal plus low-rank precision (Chang et al. 2023)."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ipmfilter.checks import require_count
-from ipmfilter.control import vecmat
 from ipmfilter.covariance import gram
 from ipmfilter.covariance.form import Covariance, Form
 from ipmfilter.covariance.full import full
 from ipmfilter.covariance.rows import Rows, Seen
+
+T = TypeVar("T")
+_CACHED_ENTRIES = 2**15
 
 
 class LowRank(NamedTuple):
@@ -65,8 +67,14 @@ class LowRank(NamedTuple):
         # One Gram matrix serves the gain and the cut, so the long vectors are read few times.
         rank, dimension = self.factor.shape
         jacobian = rows.jacobian.reshape(-1, dimension)
-        stacked = jnp.concatenate([self.factor, jacobian]) * lax.rsqrt(self.diagonal)[None]
-        products = gram.gram(stacked)
+        size = rank + len(jacobian)
+
+        def stacked(factor: Array, span: _Span) -> Array:
+            vectors = jnp.concatenate([span.of(factor), span.of(jacobian)])
+            return vectors * lax.rsqrt(span.of(self.diagonal))[None]
+
+        add_gram = lambda total, span: total + gram.gram(stacked(self.factor, span))
+        products = _over_spans(add_gram, jnp.zeros((size, size), jacobian.dtype), dimension, size)
         lower = _lower_root(products[:rank, :rank])
         known = gram.solve_lower(lower, products[:rank, rank:])
         new = products[rank:, rank:]
@@ -77,16 +85,49 @@ class LowRank(NamedTuple):
 
         weights = jnp.concatenate([jnp.ones_like(lower[0]), block.amplitude])
         turn = _principal_turn(products * jnp.outer(weights, weights), len(jacobian))
-        turned = (turn * weights[:, None]).T @ stacked
-        dropped, kept = jnp.split(turned, [len(jacobian)])
-        form = LowRank(
-            self.diagonal * (1 + jnp.sum(dropped**2, axis=0)), kept * jnp.sqrt(self.diagonal)[None]
+        mixing = jnp.concatenate([shift[None], (turn * weights[:, None]).T])
+        growth = rows.growth()[-1]
+
+        def rewrite(last: tuple[LowRank, Array], span: _Span) -> tuple[LowRank, Array]:
+            diagonal, turned = span.of(self.diagonal), mixing @ stacked(last[0].factor, span)
+            move, dropped, kept = jnp.split(turned, [1, 1 + len(jacobian)])
+            part = LowRank(
+                diagonal * (1 + jnp.sum(dropped**2, axis=0)), kept * jnp.sqrt(diagonal)[None]
+            )
+            return jax.tree.map(
+                span.put, last, (part.inflate(growth), move[0] * lax.rsqrt(diagonal))
+            )
+
+        blank = jnp.zeros_like(self.diagonal)
+        form, moves = _over_spans(rewrite, (LowRank(blank, self.factor), blank), dimension, size)
+        return form, moves, block.seen
+
+
+class _Span(NamedTuple):
+    """Some consecutive parameters, along the last axis."""
+
+    start: Array | int
+    size: int
+
+    def of(self, array: Array) -> Array:
+        return lax.dynamic_slice_in_dim(
+            array, self.start, self.size, array.ndim - 1, allow_negative_indices=False
         )
-        return (
-            form.inflate(rows.growth()[-1]),
-            vecmat(shift, stacked) * lax.rsqrt(self.diagonal),
-            block.seen,
+
+    def put(self, array: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(
+            array, part, self.start, array.ndim - 1, allow_negative_indices=False
         )
+
+
+def _over_spans(visit: Callable[[T, _Span], T], carry: T, dimension: int, vectors: int) -> T:
+    """Visits all parameters, on a CPU in pieces that stay in its cache."""
+    width = max(_CACHED_ENTRIES // vectors, 512)
+    if jax.default_backend() != "cpu" or dimension < 2 * width:
+        return visit(carry, _Span(0, dimension))
+    whole = dimension // width - 1
+    carry = lax.fori_loop(0, whole, lambda i, carry: visit(carry, _Span(i * width, width)), carry)
+    return visit(carry, _Span(whole * width, dimension - whole * width))
 
 
 def _lower_root(products: Array) -> Array:

@@ -93,7 +93,7 @@ class Eager(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """F = diag(kept) root - leftsᵀ rights. Reflections wait, to be applied in one matrix product."""
+    """F = diag(kept) root - leftsᵀ rights. Reflections wait for one matrix product."""
 
     root: Array
     kept: Array
