@@ -36,6 +36,32 @@ def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     return lax.cond(_in_any_run(needed), rare, usual)
 
 
+def scan_where_positive(
+    visit: Callable[[T, Array, Array], tuple[T, Array]], carry: T, values: Array
+) -> tuple[T, Array]:
+    """Scans `visit(carry, index, value)` over the positive values. The others give zero.
+
+    A branch may copy the carry, so the idle ones are skipped about √n at a time.
+    `visit` must change nothing at a value of zero.
+    """
+    count, group = len(values), math.isqrt(len(values))
+    order = jnp.argsort(values <= 0)
+    indices, chosen = (
+        jnp.pad(array, (0, -count % group)).reshape(-1, group) for array in (order, values[order])
+    )
+
+    def skipping(step: Callable[..., tuple[T, Array]]) -> Callable[[T, Any], tuple[T, Array]]:
+        return lambda carry, item: rarely(
+            jnp.any(item[1] > 0),
+            lambda: step(carry, *item),
+            lambda: (carry, jnp.zeros_like(item[1])),
+        )
+
+    one_group = lambda carry, *items: lax.scan(skipping(visit), carry, items)
+    carry, outputs = lax.scan(skipping(one_group), carry, (indices, chosen))
+    return carry, jnp.zeros_like(values).at[order].set(outputs.ravel()[:count])
+
+
 def runs_side_by_side(tree: Any) -> int:
     """How many runs an enclosing `vmap` is tracing these arrays for; 1 if there is none."""
     sizes = [1]

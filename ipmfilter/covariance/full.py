@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import matvec, rarely, root_or_zero, vecmat
+from ipmfilter.control import matvec, root_or_zero, scan_where_positive, vecmat
 from ipmfilter.covariance import gram, lanes
 from ipmfilter.covariance.form import Covariance
 from ipmfilter.covariance.reflection import absorb_in_turn, reflect
@@ -19,6 +19,8 @@ _LARGEST_BLOCK_GAIN = 1e4
 _LARGEST_CANCELLATION = 300.0
 _LANES_UP_TO = 16
 DEFERRED_FROM = 256
+
+_Pinned = tuple[Array, Array]  # the root and the offsets
 
 
 class Full(NamedTuple):
@@ -115,26 +117,18 @@ class Full(NamedTuple):
         Returns the new form, the new offsets, and each squared standardised innovation.
         Pinned entries are written directly, so they stay exact at any amplitude.
         """
-        positions = jnp.arange(len(offset))
+        size = len(offset)
 
-        def pin_one(belief: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Array]:
+        def observe(belief: _Pinned, index: Array, weight: Array) -> tuple[_Pinned, Array]:
             root, offset = belief
+            column, away = root[:, index], offset[index]
+            spread = 1 + weight * jnp.sum(column**2)
+            (turned,), gain, pivot = reflect(Eager(root), column, weight)
+            column = jnp.where((jnp.arange(size) == pivot) | (weight == 0), turned[:, index], 0)
+            moved = (offset - gain * away).at[index].set(away / spread)
+            return (turned.at[:, index].set(column), moved), weight / spread * away**2
 
-            def observe() -> tuple[tuple[Array, Array], Array]:
-                weight, column = amplitude[index] ** 2, root[:, index]
-                spread = 1 + weight * jnp.sum(column**2)
-                (turned,), gain, pivot = reflect(Eager(root), column, weight)
-                column = jnp.where((positions == pivot) | (weight == 0), turned[:, index], 0)
-                moved = (offset - gain * offset[index]).at[index].set(offset[index] / spread)
-                return (turned.at[:, index].set(column), moved), weight / spread * offset[
-                    index
-                ] ** 2
-
-            return rarely(
-                amplitude[index] > 0, observe, lambda: (belief, jnp.zeros_like(offset[0]))
-            )
-
-        (root, offset), costs = lax.scan(pin_one, (self.root, offset), positions)
+        (root, offset), costs = scan_where_positive(observe, (self.root, offset), amplitude**2)
         return Full(root), offset, costs
 
 
