@@ -14,18 +14,8 @@ import statsmodels.api as sm
 
 import ipmfilter
 from benchmarks import nist, peers
+from benchmarks.drivers import by_update
 from benchmarks.report import Page
-
-
-def by_update(optimizer: Any, x: np.ndarray, y: np.ndarray) -> Any:
-    def step(carry: Any, row: Any) -> Any:
-        updates, state = optimizer.update(
-            None, carry[1], carry[0], predict_fn=lambda p: p @ row[0], target=row[1]
-        )
-        return (carry[0] + updates, state), None
-
-    start = jnp.zeros(x.shape[1])
-    return jax.lax.scan(step, (start, optimizer.init(start)), (x, y))[0]
 
 
 def linear_digits(case: nist.Certified) -> list[Any]:

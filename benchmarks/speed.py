@@ -16,8 +16,8 @@ from benchmarks.workloads import Workload
 from ipmfilter.experiments.reproduce import new_figure
 
 SIZES = {
-    "linear": (4, 11, 16, 64, 256, 700, 1024, 2048),
-    "mlp": (51, 201, 501, 1001, 2001),
+    "linear": (4, 11, 16, 29, 64, 256, 700, 1024, 2048),
+    "mlp": (11, 51, 201, 501, 1001, 2001, 3991),
     "batched": (501, 1001),
     "sweep": (2, 4, 8),
 }
@@ -82,6 +82,12 @@ def time_libraries(work: Workload) -> dict[str, tuple[float, np.ndarray]]:
     return times
 
 
+def bandwidth(size: int) -> float:
+    """Bytes a second at which a chain of products with a vector reads a matrix of this size."""
+    chain = lambda matrix, v: jax.lax.fori_loop(0, 32, lambda _, v: matrix @ v, v)
+    return 32 * 4 * size**2 / time_compiled(chain, jnp.eye(size), jnp.ones(size)).seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(SIZES), help=f"some of {list(SIZES)}")
@@ -97,7 +103,9 @@ def main() -> None:
         "Microseconds a row in float32, with unit prior and noise, and each row's prediction "
         "returned. Ratios above 1 favour ipmfilter; a **bold** ratio misses its goal. *Defaults* "
         "has no prior and learns the noise. *Share* is 6d² operations a row over the measured "
-        f"matrix-product rate, {peak / 1e9:.0f} GFLOP/s. *Apart* is the largest difference in any "
+        f"matrix-product rate, {peak / 1e9:.0f} GFLOP/s; for an MLP row by row, it is two reads "
+        "of the root over the bandwidth measured at that size. *MiB* is XLA's working memory. "
+        "*Apart* is the largest difference in any "
         "rival's predictions (the first 256, for a nonlinear model), over the targets' spread."
     )
     ratios: dict[str, list[tuple[int, float, float]]] = {kind: [] for kind in kinds}
@@ -126,6 +134,7 @@ def main() -> None:
             f"{r:.3g} ({goal:g})" if r >= goal else f"**{r:.3g}** ({goal:g})"
             for r, goal in zip(speedups, targets(kind, size), strict=True)
         ]
+        least = 8 * size**2 / bandwidth(size) if kind == "mlp" else 6 * size**2 / peak
         jax.clear_caches()
         return [
             NAMES[kind],
@@ -137,7 +146,7 @@ def main() -> None:
             *marked,
             max(own.compile_seconds, defaults.compile_seconds),
             own.temporary_bytes / 2**20,
-            f"{6 * size**2 / own.seconds / peak:.0%}",
+            f"{least / own.seconds:.0%}",
             f"{apart:.0e}",
         ]
 

@@ -3,23 +3,30 @@
 import argparse
 import functools
 import json
+import os
 import resource
-import socket
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import ipmfilter
 from benchmarks import peers
+from benchmarks.drivers import free_port
 from benchmarks.report import Page, time_compiled, versioned
 from benchmarks.speed import ours
 from ipmfilter.experiments.paper import ROWS, STEPS, sigmoid
 
 NOISE = 0.05
+METHODS = {
+    "`fit`": ours,
+    "hand scan": peers.hand_scan,
+    "dynamax": peers.dynamax,
+    "cuthbert": peers.cuthbert,
+}
 
 
 def experiment(method: Any, key: jax.Array) -> jax.Array:
@@ -35,78 +42,75 @@ def experiment(method: Any, key: jax.Array) -> jax.Array:
     return jnp.linalg.norm(getattr(final, "params", final) - truth)
 
 
-def worker(seeds: int, devices: int, processes: int, rank: int, port: int) -> None:
-    jax.config.update("jax_num_cpu_devices", devices)
-    if processes > 1:
+class Job(NamedTuple):
+    seeds: int = 100_000
+    devices: int = 1
+    processes: int = 1
+    one_core: bool = False
+
+
+def worker(job: Job, rank: int, port: int) -> None:
+    if job.one_core:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    jax.config.update("jax_num_cpu_devices", job.devices)
+    if job.processes > 1:
         address = f"127.0.0.1:{port}"
-        jax.distributed.initialize(address, processes, rank, coordinator_bind_address=address)
+        jax.distributed.initialize(address, job.processes, rank, coordinator_bind_address=address)
+    seconds = time_sweep(ours, job.seeds)
+    print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]))
+
+
+def time_sweep(method: Any, seeds: int) -> float:
     start = time.perf_counter()
-    ipmfilter.sweep(functools.partial(experiment, ours), seeds, progress=False)
-    print(
-        json.dumps(
-            [
-                time.perf_counter() - start,
-                resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-            ]
-        )
-    )
+    ipmfilter.sweep(functools.partial(experiment, method), seeds, progress=False)
+    return time.perf_counter() - start
 
 
-def launch(seeds: int, devices: int = 1, processes: int = 1) -> list[Any]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    commands = (
-        [
-            sys.executable,
-            "-m",
-            "benchmarks.sweeps",
-            "--worker",
-            *map(str, (seeds, devices, processes, rank, port)),
-        ]
-        for rank in range(processes)
-    )
-    workers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+def launch(job: Job) -> list[Any]:
+    port, program = free_port(), [sys.executable, "-m", "benchmarks.sweeps", "--worker"]
+    workers = [
+        subprocess.Popen([*program, json.dumps([job, rank, port])], stdout=subprocess.PIPE)
+        for rank in range(job.processes)
+    ]
     seconds, memory = max(json.loads(w.communicate()[0].splitlines()[-1]) for w in workers)
-    return [seeds, devices, processes, seconds, seeds / seconds, memory]
+    cores = "1" if job.one_core else "all"
+    return [*job[:3], cores, seconds, job.seeds / seconds, memory]
+
+
+def compare(name: str) -> list[Any]:
+    method = METHODS[name]
+    run = jax.vmap(functools.partial(experiment, method))
+    by_hand = max(
+        n / time_compiled(run, jax.random.split(jax.random.key(1), n)).seconds for n in (512, 4096)
+    )
+    return [name, by_hand, Job().seeds / time_sweep(method, Job().seeds)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--worker", type=int, nargs=5, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     if settings := parser.parse_args().worker:
-        worker(*settings)
+        worker(Job(*settings[0]), *settings[1:])
         return
-    layouts = [(25_000,), (50_000,), (100_000,)]
-    launched = [launch(*layout) for layout in layouts]  # before this process claims a device
+    # These run before this process claims a device.
+    launched = [launch(Job(seeds)) for seeds in (25_000, 50_000, 100_000, 200_000)]
     if jax.default_backend() == "cpu":
-        launched += [launch(100_000, 2), launch(100_000, 1, 2)]
+        alone = [Job(one_core=True)] if hasattr(os, "sched_setaffinity") else []
+        launched += map(launch, [*alone, Job(devices=2), Job(processes=2)])
     page = Page(versioned("sweeps"), "Sweeps", "sweeps")
     page.text(
         "The EKF on the papers' right panel, 2,000 steps a seed. Times of `sweep` include "
         "compilation, and memory is a whole process's peak."
     )
     page.table(
-        ["seeds", "devices a process", "processes", "seconds", "seeds a second", "GiB"], launched
+        ["seeds", "devices a process", "processes", "cores", "seconds", "seeds a second", "GiB"],
+        launched,
     )
-    page.text("`vmap` by hand, without compilation, at the better of 512 and 4,096 seeds.")
-
-    def rate(method: Any) -> float:
-        run = jax.vmap(functools.partial(experiment, method))
-        return max(
-            n / time_compiled(run, jax.random.split(jax.random.key(1), n)).seconds
-            for n in (512, 4096)
-        )
-
-    methods = {
-        "`fit`": ours,
-        "hand scan": peers.hand_scan,
-        "dynamax": peers.dynamax,
-        "cuthbert": peers.cuthbert,
-    }
-    page.table(
-        ["method", "seeds a second"], ([name, rate(method)] for name, method in methods.items())
+    page.text(
+        "Seeds a second for each method. `vmap` by hand leaves out compilation, and takes the "
+        "better of 512 and 4,096 seeds. `sweep` runs 100,000."
     )
+    page.table(["method", "`vmap` by hand", "inside `sweep`"], map(compare, METHODS))
     page.save()
 
 

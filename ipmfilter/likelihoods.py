@@ -12,6 +12,7 @@ from jax.scipy.special import gammaln
 from ipmfilter.control import root_or_zero
 
 _LEAST_CURVATURE = 1e-10
+_LARGEST_LOGIT = 15.0
 
 
 class _NoFields(NamedTuple):
@@ -33,6 +34,8 @@ class Likelihood(_NoFields):
     has_classes = False
     #: The valid targets, in words.
     support = "finite"
+    #: How large an output can plausibly be, which scales a network's default prior.
+    largest_output = 5.0
 
     def __bool__(self) -> bool:
         return True  # an empty tuple would be false
@@ -91,6 +94,7 @@ class Gaussian(Likelihood):
 
 class Bernoulli(Likelihood):
     support = "between 0 and 1 (map labels of -1 to 0)"
+    largest_output = _LARGEST_LOGIT
 
     def log_prob(self, output: Array, target: Array) -> Array:
         return -optax.sigmoid_binary_cross_entropy(output, target)
@@ -125,6 +129,7 @@ class Poisson(Likelihood):
 class Categorical(Likelihood):
     has_classes = True
     support = "whole numbers from 0 to the number of logits minus 1"
+    largest_output = _LARGEST_LOGIT
 
     def log_prob(self, output: Array, target: Array) -> Array:
         return -optax.softmax_cross_entropy_with_integer_labels(output, target.astype(jnp.int32))

@@ -28,7 +28,6 @@ _JUMP = 2.0
 
 # Default prior standard deviations of a nonlinear model.
 _INNER_WIDTH = 1.0  # times the leaf's size at the start
-_OUTER_LINK_WIDTH = 5.0  # the effect of a leaf that enters linearly, in logits or log rates
 _LARGEST_EFFECT = 2.0  # of any one parameter, over the targets' size
 _LARGEST_WIDENING = 30.0  # over a nonzero start, once that is scaled to the targets
 _CALIBRATION_ROWS = 64
@@ -187,7 +186,7 @@ def calibrate_leaves(
         scale = jnp.maximum(known.scale, jnp.sqrt(divide(jnp.sum(sizes), jnp.sum(sizes > 0))))
         reach, scale = lax.stop_gradient((reach, scale))
         unit = _INNER_WIDTH * known.magnitude
-        effect = jnp.full_like(scale, _OUTER_LINK_WIDTH)
+        effect = jnp.full_like(scale, options.likelihood.largest_output)
         if options.is_gaussian:
             effect = jnp.where(scale > 0, scale, 1)
             unit = _inner_units(plan, unit, reach, effect)

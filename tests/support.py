@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import ipmfilter
+from benchmarks.drivers import by_update
 
 UNIT = {"noise_var": 1.0, "prior_var": 1.0}
 TOY_X, TOY_Y = np.array([[1.0, 0], [0, 1], [1, 1]]), np.array([1.0, 2, 3])
@@ -32,25 +31,6 @@ def regression(rows, size, seed=0, noise=1.0, scales=1.0):
     x = (random.normal(size=(rows, size)) * scales).astype(np.float32).astype(float)
     y = x @ (random.normal(size=size) / scales) + noise * random.normal(size=rows)
     return x, y.astype(np.float32).astype(float)
-
-
-def by_update(optimizer, x, y, batch_size=1, model=jnp.dot, start=None):
-    """A user's own loop around `update`, scanned over the full batches."""
-    params = jnp.zeros(np.shape(x)[1]) if start is None else start
-    x, y = jnp.asarray(x), jnp.asarray(y)
-
-    def step(carry, batch):
-        params, state = carry
-        predict = lambda p: jax.vmap(model, (None, 0))(p, batch[0])
-        updates, state = optimizer.update(None, state, params, predict_fn=predict, target=batch[1])
-        return (optax.apply_updates(params, updates), state), None
-
-    full = len(y) // batch_size * batch_size
-    batches = tuple(a[:full].reshape(-1, batch_size, *a.shape[1:]) for a in (x, y))
-    carry, _ = jax.lax.scan(step, (params, optimizer.init(params)), batches)
-    if full < len(y):
-        carry, _ = step(carry, (x[full:], y[full:]))
-    return carry
 
 
 def by_fit(optimizer, x, y, batch_size=1, model=jnp.dot, start=None, **settings):

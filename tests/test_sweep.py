@@ -1,4 +1,3 @@
-import socket
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ipmfilter
+from benchmarks.drivers import free_port
 from ipmfilter.sweeps.folder import Folder
 from tests import sweep_worker
 from tests.support import ROOT
@@ -84,9 +84,7 @@ def test_a_killed_sweep_resumes_and_another_sweep_is_refused(tmp_path, monkeypat
 
 @pytest.mark.parametrize(("processes", "devices"), [(1, 4), (2, 1)], ids=["devices", "processes"])
 def test_sharding_changes_nothing(tmp_path, processes, devices):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = lambda rank: [
         sys.executable,
         "-m",

@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve, solve_triangular
 
-from ipmfilter.control import root_or_zero
+from ipmfilter.control import matvec, rarely, root_or_zero, vecmat
+from ipmfilter.covariance import gram
 from ipmfilter.covariance.rows import Rows, Seen
+
+# Up to this gain, normal equations with one refinement are as accurate as QR, and far faster.
+_LARGEST_GAIN = 1e4
+_CHOLESKY_FROM = 64
 
 
 def ridge(matrix: Array, target: Array) -> Array:
-    """argmin ‖target - matrix u‖² + ‖u‖², by QR of the smaller of its two stacked systems."""
+    """argmin ‖target - matrix u‖² + ‖u‖², through the smaller of its two systems."""
     count, dimension = matrix.shape
     if count == 1:
         return matrix[0] * (target[0] / (1 + jnp.sum(matrix**2)))
@@ -19,8 +24,20 @@ def ridge(matrix: Array, target: Array) -> Array:
     if count >= dimension:
         basis, upper = jnp.linalg.qr(jnp.concatenate([matrix, identity]))
         return solve_triangular(upper, target @ basis[:count])
-    basis, upper = jnp.linalg.qr(jnp.concatenate([matrix.T, identity]))
-    return basis[:dimension] @ solve_triangular(upper, target, trans=1)
+
+    def by_qr() -> Array:
+        basis, upper = jnp.linalg.qr(jnp.concatenate([matrix.T, identity]))
+        return basis[:dimension] @ solve_triangular(upper, target, trans=1)
+
+    def by_cholesky() -> Array:
+        factor = gram.cholesky(identity + gram.gram(matrix)), True
+        rough = cho_solve(factor, target)
+        left_over = target - rough - matvec(matrix, vecmat(rough, matrix))
+        return vecmat(rough + cho_solve(factor, left_over), matrix)
+
+    if dimension < _CHOLESKY_FROM:
+        return by_qr()
+    return rarely(~(jnp.sum(matrix**2) < _LARGEST_GAIN), by_qr, by_cholesky)
 
 
 class Fixed(NamedTuple):

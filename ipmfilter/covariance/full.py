@@ -18,6 +18,7 @@ from ipmfilter.covariance.rows import Rows, Seen
 _LARGEST_BLOCK_GAIN = 1e4
 _LARGEST_CANCELLATION = 300.0
 _LANES_UP_TO = 16
+_REPACKED_BELOW = 128
 DEFERRED_FROM = 256
 
 _Pinned = tuple[Array, Array]  # the root and the offsets
@@ -31,7 +32,7 @@ class Full(NamedTuple):
     def whiten(self, vectors: Array) -> Array:
         if vectors.size == len(self.root):
             return matvec(self.root, vectors.ravel()).reshape(vectors.shape)
-        if len(self.root) < DEFERRED_FROM // 2:
+        if len(self.root) < _REPACKED_BELOW:
             return vectors @ self.root.T
         # In this order a CPU repacks the vectors for its kernel, and not the far larger root.
         return jnp.moveaxis(lax.optimization_barrier(jnp.inner(self.root, vectors)), 0, -1)
@@ -158,7 +159,7 @@ def uses_lanes(dimension: int, outputs: int) -> bool:
 def block_rows(dimension: int, outputs: int) -> int:
     """How many rows `shortcut` takes at its best."""
     if uses_lanes(dimension, outputs):
-        return (64 if dimension <= 5 else 32) * lanes.LANE_LENGTH
+        return 64 * lanes.LANE_LENGTH
     observations = 32 if dimension < 384 else 64 if dimension < 1536 else 128
     return max(1, observations // outputs)
 

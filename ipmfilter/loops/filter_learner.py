@@ -1,7 +1,6 @@
 """How `fit` drives a bare filter: directly, by its fastest path."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,22 +9,17 @@ from jax import Array, lax
 
 from ipmfilter import epochs, lockout, upkeep
 from ipmfilter.adapter import batch_data
-from ipmfilter.condition import Belief, best_rows, ceiling_for, stop_windup
+from ipmfilter.condition import Belief, ceiling_for, stop_windup
 from ipmfilter.control import rarely, saturating_add
-from ipmfilter.covariance.full import DEFERRED_FROM, Full, Streaming
-from ipmfilter.covariance.roots import Deferred, Unrolled
+from ipmfilter.covariance.full import Streaming
 from ipmfilter.layout import Layout, PyTree
 from ipmfilter.linearise import Batch, Data, Problem, from_rows
 from ipmfilter.loops.learner import Report, grouped
+from ipmfilter.loops.pace import choose_pace
 from ipmfilter.options import Options
 from ipmfilter.plan import make_plan
 from ipmfilter.state import FilterState
 from ipmfilter.step import step
-
-# Observations whose reflections are applied together.
-_DEFERRED = 32
-_UNROLLED_RUNS = 64
-_UNROLLED_UP_TO = 8
 
 
 class FilterLearner:
@@ -63,33 +57,8 @@ class FilterLearner:
         )
         outputs = jax.eval_shape(problem.linearise, self.carry.mean).outputs.size // len(sample.y)
 
-        self.step_rows, self.step_multiple, self.judges_in_blocks = batch_size, 1, False
-        self.streams = False
-        unrolls = runs >= _UNROLLED_RUNS and self.layout.size <= _UNROLLED_UP_TO
-        unrolls &= options.forgetting is None and options.outlier_threshold is None
-        plain = options.process_var is None and not upkeep.is_needed(options, plan)
-        if plan.exact and plan.noise != "running" and options.process_var is None:
-            self.step_rows = min(
-                best_rows(self.layout.size, outputs, options.fading_rows), most_rows
-            )
-            self.judges_in_blocks = options.outlier_threshold is not None
-        elif (
-            plain
-            and isinstance(state.covariance, Full)
-            and (unrolls or self.layout.size >= DEFERRED_FROM)
-            and batch_size * outputs < 8
-            and plan.iterations == 1
-            and plan.prior != "by_feature"
-        ):
-            self.streams = True
-            if not unrolls:
-                rows = min(_DEFERRED // outputs, options.fading_rows, most_rows)
-                self.step_multiple = max(1, rows // batch_size)
-                self.streams = self.step_multiple > 1
-        deferred = functools.partial(
-            Deferred.open, capacity=self.step_multiple * batch_size * outputs
-        )
-        self.open_root = Unrolled.open if unrolls else deferred
+        self.pace = choose_pace(options, plan, self.carry, batch_size, outputs, most_rows, runs)
+        self.step_rows, self.step_multiple = self.pace.step_rows, self.pace.steps_a_review
 
     def _problem(self, inputs: PyTree, data: Data) -> Problem:
         options = self.options
@@ -120,9 +89,10 @@ class FilterLearner:
 
         @jax.default_matmul_precision("highest")
         def deferring(state: FilterState, items: Any) -> tuple[FilterState, tuple[Array, Array]]:
+            assert self.pace.open_root is not None
             state = state._replace(
                 covariance=Streaming(
-                    self.open_root(state.covariance.root), jnp.ones((), self.layout.dtype)
+                    self.pace.open_root(state.covariance.root), jnp.ones((), self.layout.dtype)
                 )
             )
             state, outputs = lax.scan(one_step, state, items)
@@ -130,15 +100,15 @@ class FilterLearner:
             if belief.energy is not None:
                 belief = stop_windup(belief, ceiling_for(self.plan.exact))
             state = state._replace(covariance=belief.form)
-            return state if self.options.outlier_threshold is None else lockout.recover(
-                state
-            ), outputs
+            if self.options.outlier_threshold is not None:
+                state = lockout.recover(state)
+            return state, outputs
 
         def in_steps_of(size: int) -> tuple[FilterState, Array, Array]:
             steps = grouped(items, size)
             if self.step_multiple > 1:
                 state, outputs = lax.scan(deferring, carry, grouped(steps, self.step_multiple))
-            elif self.streams:
+            elif self.pace.open_root is not None:
                 state, outputs = deferring(carry, steps)
             else:
                 state, outputs = lax.scan(one_step, carry, steps)
@@ -146,7 +116,7 @@ class FilterLearner:
 
         items = batch_data(rows, self.layout.dtype), updates
         outcome = quick = in_steps_of(self.step_rows)
-        if self.judges_in_blocks:  # λ and lock-outs are reviewed only between steps
+        if self.pace.judges_in_blocks:  # λ and lock-outs are reviewed only between steps
             young = carry.support < lockout.settled_support(self.options, self.layout.size)
             shaken = quick[0].outliers - carry.outliers > carry.support
             outcome = rarely(young | shaken, lambda: in_steps_of(1), lambda: quick)

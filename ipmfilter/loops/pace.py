@@ -1,0 +1,72 @@
+"""Which fast path `fit` takes. The choice follows from static shapes and options."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from ipmfilter import upkeep
+from ipmfilter.condition import best_rows
+from ipmfilter.covariance.full import DEFERRED_FROM, Full
+from ipmfilter.covariance.roots import Deferred, Eager, Root, Unrolled
+from ipmfilter.options import Options
+from ipmfilter.plan import Plan
+from ipmfilter.state import FilterState
+
+_OBSERVATIONS_A_REVIEW = 32
+_UNROLLED_RUNS = 64
+_UNROLLED_UP_TO = 8
+
+
+class Pace(NamedTuple):
+    """How rows are grouped.
+
+    Attributes:
+        step_rows: more than the batch size where that leaves the answer unchanged.
+        open_root: how the root is held over a run of small steps, if not as a `Full`.
+        steps_a_review: the length of such a run. After it, waiting reflections are applied, and
+            wind-up and lock-outs are checked.
+        judges_in_blocks: outliers are judged in steps larger than the user's.
+    """
+
+    step_rows: int
+    open_root: Callable[[Array], Root] | None = None
+    steps_a_review: int = 1
+    judges_in_blocks: bool = False
+
+
+def choose_pace(
+    options: Options,
+    plan: Plan,
+    state: FilterState,
+    batch_size: int,
+    outputs: int,
+    most_rows: int,
+    runs: int,
+) -> Pace:
+    size, judges = len(state.mean), options.outlier_threshold is not None
+    if options.process_var is not None or not isinstance(state.covariance, Full):
+        return Pace(batch_size)
+    if plan.exact and plan.noise != "running":
+        rows = min(best_rows(size, outputs, options.fading_rows), most_rows)
+        return Pace(rows, judges_in_blocks=judges)
+    needs_matrix = upkeep.is_needed(options, plan) or plan.iterations > 1
+    if needs_matrix or plan.prior == "by_feature" or batch_size * outputs >= 8:
+        return Pace(batch_size)
+
+    rows = min(_OBSERVATIONS_A_REVIEW // outputs, options.fading_rows, most_rows)
+    steps, needs_review = rows // batch_size, judges or options.forgetting is not None
+    unrolls = runs >= _UNROLLED_RUNS and size <= _UNROLLED_UP_TO
+    if unrolls and not needs_review:
+        return Pace(batch_size, Unrolled.open)
+    if steps < 2:
+        return Pace(batch_size)
+    if size >= DEFERRED_FROM:
+        waiting = functools.partial(Deferred.open, capacity=steps * batch_size * outputs)
+        return Pace(batch_size, waiting, steps)
+    return (
+        Pace(batch_size, Unrolled.open if unrolls else Eager, steps)
+        if needs_review
+        else Pace(batch_size)
+    )
