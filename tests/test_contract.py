@@ -124,6 +124,14 @@ def test_blocks_are_the_decoupled_filter(form, sizes, batch_size):
     assert_belief(got, (mean, cov), 1e-3, 1e-3)
 
 
+def test_low_rank_is_exact_across_the_pieces_of_a_long_vector():
+    x, y = regression(4, 20_011, scales=0.01)
+    theta, state = by_fit(kalman(**UNIT, covariance=ipmfilter.low_rank(4)), x, y, 2)
+    gain = np.linalg.solve(np.eye(4) + x @ x.T, x)
+    assert_allclose(theta, y @ gain, rtol=1e-3, atol=1e-4)
+    assert_allclose(posterior(state, theta).std() ** 2, 1 - np.sum(gain * x, axis=0), atol=1e-6)
+
+
 @pytest.mark.parametrize("form", ["blocks", "low_rank", "diagonal"])
 def test_forms_are_stable_on_correlated_and_dead_features(form):
     x, y = regression(20_000, 30, noise=0.1)

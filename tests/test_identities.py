@@ -45,9 +45,11 @@ def test_kalman_with_v_frozen_at_identity_is_ipm():
     assert_allclose(theta, closed_form, atol=1e-5)
 
 
-@pytest.mark.parametrize("rows", [2, 200])
-def test_ipm_takes_one_joint_proximal_step_on_a_batch(rows):
-    x, y = regression(rows, 5)
+@pytest.mark.parametrize(
+    ("rows", "size", "scale"), [(2, 5, 1), (200, 5, 1), (60, 70, 1), (20, 70, 1000)]
+)
+def test_ipm_takes_one_joint_proximal_step_on_a_batch(rows, size, scale):
+    x, y = regression(rows, size, scales=scale)
     assert_allclose(by_fit(ipm(), x, y, rows)[0], oracles.batch_posterior(x, y)[0], atol=1e-5)
 
 
@@ -87,10 +89,11 @@ def test_kalman_returns_each_rows_prediction_and_the_evidence(size, options):
 
 
 @pytest.mark.parametrize(
-    ("size", "runs", "forgetting"),
-    [(4, 0, None), (40, 0, None), (260, 0, None), (260, 0, 0.999), (3, 64, None)],
-    ids=["small", "eager", "deferred", "deferred-forgetting", "unrolled"],
+    ("size", "runs"),
+    [(4, 0), (40, 0), (260, 0), (3, 64)],
+    ids=["small", "eager", "deferred", "unrolled"],
 )
+@pytest.mark.parametrize("forgetting", [None, 0.999])
 def test_ekf_follows_the_printed_recursion(size, runs, forgetting):
     x, y = regression(203, size)
     x, y = x / size**0.5, np.tanh(y / size**0.5)
