@@ -9,6 +9,7 @@ instead, with ρ near 0. Each pass is then a Newton step, whatever the order of 
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +22,15 @@ from ipmfilter.control import divide, saturating_add
 from ipmfilter.covariance.fixed import Fixed
 from ipmfilter.covariance.form import times
 from ipmfilter.covariance.full import Full
+from ipmfilter.covariance.rows import Seen
 from ipmfilter.layout import Layout, PyTree
 from ipmfilter.state import Anchor, Epoch, FilterState, map_filter_states, only_filter_state
 
 # How far one epoch may move a default prior's precision.
 _LARGEST_CHANGE = 4.0
-# A pass that moves the logits or log rates by a smaller mean square leads to a Newton step.
-_SETTLED = 2.0
+# Newton's method is trusted while the logits or log rates are this sure, as a mean square.
+# Separable classes never are: it would ignore their saturated rows, and overshoot.
+_SETTLED = 4.0
 _KEPT_BY_NEWTON = 0.01
 
 
@@ -38,16 +41,15 @@ def kept_after(epochs: Array) -> Array:
 
 def first_epoch(mean: Array, may_anchor: bool) -> Epoch:
     number, start, end = (jnp.zeros((), jnp.int32) for _ in range(3))
-    anchor = (
-        Anchor(jnp.copy(mean), jnp.zeros((), mean.dtype), jnp.array(False)) if may_anchor else None
-    )
-    return Epoch(number, start, end, jnp.ones((), mean.dtype), anchor)
+    anchor = Anchor(jnp.copy(mean), jnp.zeros(2, mean.dtype), jnp.array(False))
+    return Epoch(number, start, end, jnp.ones((), mean.dtype), anchor if may_anchor else None)
 
 
-def add_curvature(epoch: Epoch, weights: Array) -> Epoch:
+def add_doubt(epoch: Epoch, seen: Seen) -> Epoch:
     assert epoch.anchor is not None
-    curvature = epoch.anchor.curvature + jnp.sum(weights)
-    return epoch._replace(anchor=epoch.anchor._replace(curvature=curvature))
+    observed = (seen.weight > 0).astype(seen.variance.dtype)
+    more = lax.stop_gradient(jnp.stack([jnp.sum(observed * seen.variance), jnp.sum(observed)]))
+    return epoch._replace(anchor=epoch.anchor._replace(doubt=epoch.anchor.doubt + more))
 
 
 def next_epoch(state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
@@ -102,12 +104,14 @@ def begin_epoch(
 
 
 def _next_anchor(state: FilterState, last: Anchor) -> Anchor:
-    """Anchors the next pass if the last one moved θ so little that Newton's method is safe."""
+    """Anchors the next pass if both the doubt and the last pass's move are small."""
     moved = lax.stop_gradient(divide(state.mean - last.point, state.prior.unit))
     whitened = jnp.linalg.solve(lax.stop_gradient(state.covariance.root).T, moved)
-    # The left side over the curvature is the mean squared change of a logit or log rate.
-    settled = jnp.sum(whitened**2) < _SETTLED * last.curvature
-    return Anchor(state.mean, jnp.zeros_like(last.curvature), settled)
+    variance = divide(last.doubt[0], last.doubt[1], jnp.inf)
+    # A Newton pass starts from a widened V, which raised the average by this factor.
+    variance /= jnp.where(last.is_used, -math.log(_KEPT_BY_NEWTON), 1)
+    settled = variance * jnp.maximum(jnp.mean(whitened**2), 1) < _SETTLED
+    return Anchor(state.mean, jnp.zeros_like(last.doubt), settled)
 
 
 def _discounted(state: FilterState, kept: Array) -> FilterState:

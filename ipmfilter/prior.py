@@ -29,7 +29,6 @@ _JUMP = 2.0
 # Default prior standard deviations of a nonlinear model.
 _INNER_WIDTH = 1.0  # times the leaf's size at the start
 _LARGEST_EFFECT = 2.0  # of any one parameter, over the targets' size
-_LARGEST_WIDENING = 30.0  # over a nonzero start, once that is scaled to the targets
 _CALIBRATION_ROWS = 64
 _SHORT_VECTOR = 8  # may hold the parameters of a curve, each in its own unit
 
@@ -191,10 +190,6 @@ def calibrate_leaves(
             effect = jnp.where(scale > 0, scale, 1)
             unit = _inner_units(plan, unit, reach, effect)
         unit = _with_outer_units(plan, unit, reach, effect * math.sqrt(math.prod(steep.shape[1:3])))
-        # The first rows may all lie far out on a peak, where its height has next to no effect.
-        shortfall = jnp.maximum(1, divide(effect, jnp.linalg.norm(known.magnitude * reach)))
-        widest = _LARGEST_WIDENING * shortfall * known.magnitude
-        unit = jnp.where(prior.origin != 0, jnp.minimum(unit, widest), unit)
         flat = plan.determined & (known.rows == 0)
         slack = jnp.where(flat, 0, _NONLINEAR_SLACK).astype(scale.dtype)
         if plan.determined:

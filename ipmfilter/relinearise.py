@@ -105,5 +105,6 @@ def _iterate(
 
     shift = form.colour(point)
     there = rows_at(shift, importance)[1].moved_by(-shift)
-    there = there._replace(decay=rows.decay, drifts=rows.drifts)
+    open_gate = None if rows.gate is None else jnp.full_like(rows.gate, jnp.inf)
+    there = there._replace(gate=open_gate, decay=rows.decay, drifts=rows.drifts)
     return learned, there, Solution(shift, jnp.asarray(True))

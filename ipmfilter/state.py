@@ -63,7 +63,7 @@ class Anchor(NamedTuple):
     """Where a pass of a generalised linear model may expand the likelihood of all its rows."""
 
     point: Array  # (d,): θ when this pass began
-    curvature: Array  # the sum of this pass's row weights; stays zero unless the model is affine
+    doubt: Array  # (2,): this pass's sum of hᵀVh, and its terms; zero unless the model is affine
     is_used: Array
 
 

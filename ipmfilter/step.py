@@ -21,7 +21,7 @@ from ipmfilter.condition import Belief, ceiling_for, condition, discounts
 from ipmfilter.control import divide, rarely, saturating_add
 from ipmfilter.covariance.full import Full, Streaming
 from ipmfilter.covariance.rows import Seen
-from ipmfilter.epochs import add_curvature, first_epoch
+from ipmfilter.epochs import add_doubt, first_epoch
 from ipmfilter.layout import Layout, PyTree, trainable_part
 from ipmfilter.linearise import Problem
 from ipmfilter.options import Options
@@ -171,7 +171,7 @@ def _learn(
         last_log_evidence=evidence,
     )
     if plan.anchors:
-        state = state._replace(epoch=add_curvature(state.epoch, seen.weight / weighed.share))
+        state = state._replace(epoch=add_doubt(state.epoch, seen))
     if options.outlier_threshold is not None:
         state = lockout.tally(options, state, seen, weighed.importance > 0)
         if not isinstance(belief.form, Streaming):

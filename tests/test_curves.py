@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special
 
-from ipmfilter import ekf
+from ipmfilter import ekf, fit, fit_stream
 from tests.support import assert_belief, belief, by_fit
 
 
@@ -58,3 +58,25 @@ def test_a_fit_that_has_not_converged_says_so():
     t, y, model, start = growth_curve()
     with pytest.warns(RuntimeWarning, match="not converged.*iterations=100"):
         by_fit(ekf(), t, y, 1, model, start)
+
+
+def test_an_exact_fit_raises_no_alarm():
+    line = lambda p, t: p[0] + p[1] * t
+    for level in 0.0, 3.3:
+        theta, _ = by_fit(ekf(), np.linspace(0, 4, 60), np.full(60, level), 1, line, jnp.ones(2))
+        assert_allclose(theta, [level, 0], atol=1e-4)
+
+
+def test_a_stream_of_one_batch_is_a_curve_fit():
+    t, y, model, start = growth_curve()
+    result = fit_stream(ekf(iterations=100), model, start, [(t, y)], progress=False)
+    curve = lambda t, top, rate, middle: top * special.expit(rate * (t - middle))
+    assert_belief(belief(*result[:2]), optimize.curve_fit(curve, t, y, start.tolist()), 0.02)
+
+
+def test_a_level_that_starts_tiny_is_free_to_grow():
+    x = np.random.default_rng(0).normal(size=1000)
+    y = np.tanh(2 * x) + 5 + 0.05 * np.random.default_rng(1).normal(size=1000)
+    model = lambda p, x: p[0] * jnp.tanh(p[1] * x) + p[2]
+    theta = fit(ekf(), model, (1.0, 1.0, 1e-6), x, y).params
+    assert_allclose(theta, [1, 2, 5], rtol=0.05)

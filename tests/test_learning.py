@@ -245,3 +245,20 @@ def test_gradient_filter_learns_a_classifier():
         ipmfilter.gradient_filter(), x[::2] / 16, y[::2], 32, model, start, **settings
     )
     assert np.mean(model(theta, x[1::2] / 16).argmax(1) == y[1::2]) > 0.9
+
+
+def test_many_epochs_on_separable_classes_stay_accurate():
+    x, y = datasets.load_breast_cancer(return_X_y=True)
+    x = sm.add_constant(stats.zscore(x))
+    result = fit(
+        ekf(likelihood=bernoulli()), jnp.dot, jnp.zeros(31), x, y, epochs=30, record_every=569
+    )
+    assert np.mean((result.history @ x.T > 0) == y, axis=1).min() > 0.97
+
+
+def test_a_count_that_is_an_outlier_is_left_out():
+    y = np.random.default_rng(0).poisson(20.0, 300)
+    spiked = np.where(np.arange(300) == 200, 5000, y)
+    optimizer = ekf(likelihood=poisson(), outlier_threshold=6)
+    theta, _ = by_fit(optimizer, np.ones((300, 1)), spiked, start=jnp.array([3.0]))
+    assert_allclose(theta, np.log(y.mean()), atol=0.01)

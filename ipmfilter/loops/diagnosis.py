@@ -80,4 +80,6 @@ def _removable_share(
     matrix = 1e3 * divide(matrix, jnp.linalg.norm(matrix, axis=0, keepdims=True))
     residual = (rows.residual * amplitude).ravel()
     removable = jnp.sum((matrix @ ridge(matrix, residual)) ** 2)
-    return divide(removable, jnp.sum(residual**2) + 1e-4 * jnp.var(target * amplitude) * y.size)
+    target *= amplitude
+    margin = 1e-4 * jnp.var(target) * target.size + 1e-10 * jnp.sum(target**2)
+    return jnp.where(margin > 0, divide(removable, jnp.sum(residual**2) + margin), 0)

@@ -87,7 +87,7 @@ def fit(
     loop = dataclasses.replace(
         loop,
         runs=runs_side_by_side((options, params, state, data[1:], key)),
-        representative=key is not None or batch_size >= len(data.y),
+        representative=key is not None or 2 * batch_size > len(data.y),
     )
     if progress:
         result = fit_with_progress(optimizer, loop, options, params, state, data, key)

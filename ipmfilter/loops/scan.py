@@ -54,7 +54,7 @@ class Loop:
     likelihood_type: type
     batch_size: int
     runs: int = 1  # side by side, under `vmap`
-    representative: bool = False  # a batch is all of the rows, or a random sample
+    representative: bool = True  # False where a batch is known to be a slice of ordered rows
     epochs: int = 1
     draws: int | None = None
     record: Callable[[PyTree, PyTree], PyTree] | None = None
