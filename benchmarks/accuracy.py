@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
+from sklearn import datasets, linear_model
 
 import ipmfilter
 from benchmarks import nist, peers
@@ -58,6 +59,37 @@ def float32_errors(size: int, rows: int) -> list[Any]:
         *cells,
         *(off(peer(jnp.dot, start, jnp.asarray(x), jnp.asarray(y), 1e4)[1]) for peer in rivals),
     ]
+
+
+def glm_errors(name: str) -> list[Any]:
+    data = getattr(sm.datasets, name).load_pandas()
+    x = sm.add_constant(data.exog).to_numpy(float)
+    y = np.asarray({"anes96": data.data.get("vote"), "fair": data.endog > 0}.get(name, data.endog))
+    family, likelihood = sm.families.Binomial(), ipmfilter.bernoulli()
+    if y.max() > 1:
+        family, likelihood = sm.families.Poisson(), ipmfilter.poisson()
+    exact, cells = sm.GLM(y, x, family=family).fit(), []
+    optimizer, start = ipmfilter.ekf(likelihood=likelihood), jnp.zeros(x.shape[1])
+    for order in np.arange(len(y)), np.argsort(y, kind="stable"):
+        theta, state = ipmfilter.fit(optimizer, jnp.dot, start, x[order], y[order], epochs=5)[:2]
+        cells += [
+            f"{np.max(np.abs(theta - exact.params) / exact.bse):.3f}",
+            f"{np.max(np.abs(ipmfilter.posterior(state, theta).std() / exact.bse - 1)):.1%}",
+        ]
+    return [name, type(likelihood).__name__, len(y), *cells]
+
+
+def ten_classes() -> list[str]:
+    x, y = datasets.load_digits(return_X_y=True)
+    model, start = lambda p, row: row @ p[0] + p[1], (jnp.zeros((64, 10)), jnp.zeros(10))
+    optimizer, scores = ipmfilter.ekf(likelihood=ipmfilter.categorical()), []
+    for seed in range(5):
+        test, train = np.split(np.random.default_rng(seed).permutation(len(y)), [500])
+        theta = ipmfilter.fit(optimizer, model, start, x[train], y[train], batch_size=8).params
+        batch = linear_model.LogisticRegressionCV(cv=3, max_iter=300).fit(x[train] / 16, y[train])
+        right = model(theta, x[test]).argmax(1) == y[test]
+        scores.append([np.mean(right), batch.score(x[test] / 16, y[test])])
+    return [f"{score:.1%}" for score in np.mean(scores, axis=0)]
 
 
 def streams(folder: Path) -> Iterator[list[Any]]:
@@ -157,6 +189,18 @@ def main() -> None:
         header,
         (float32_errors(*case) for case in ((3, 2003), (30, 2003), (300, 1003), (3, 5_000_000))),
     )
+
+    page.text(
+        "## Generalised linear models\n\nFive passes of `ekf`, row by row, on statsmodels' data "
+        "sets in raw units. The worst mean's distance from its GLM, in standard errors, and the "
+        "worst standard error's error; with rows as given, and sorted by their target."
+    )
+    page.table(
+        ["set", "likelihood", "rows", "mean", "std", "sorted, mean", "sorted, std"],
+        map(glm_errors, ("anes96", "fair", "spector", "randhie", "cpunish")),
+    )
+    page.text("Test accuracy of a linear model on scikit-learn's digits, over five splits.")
+    page.table(["`ekf`, one pass", "batch logistic regression, cross-validated"], [ten_classes()])
 
     page.text(
         "## Forgetting on real streams\n\nOne-step-ahead accuracy on Elec2 (Harries 1999), with "

@@ -10,6 +10,7 @@ import optax
 
 import ipmfilter
 from benchmarks import workloads
+from benchmarks.drivers import by_update
 from benchmarks.report import Page, time_compiled, versioned
 from benchmarks.speed import ours, rows_for, time_jax
 from benchmarks.workloads import Workload
@@ -56,6 +57,7 @@ def measure(kind: str, size: int) -> dict[str, float]:
     evidence = lambda v, x, y: (
         ours(model, start, x, y, work.batch_size, noise_var=v)[1].log_evidence
     )
+    scanned = lambda x, y: by_update(ipmfilter.ekf(**unit), x, y, work.batch_size, model, start)
     times = {
         "plain": time_jax(ours, work).seconds,
         "`forgetting=0.999`": time_jax(ours, work, forgetting=0.999).seconds,
@@ -66,6 +68,7 @@ def measure(kind: str, size: int) -> dict[str, float]:
         "`ipm()`": fitting(ipmfilter.ipm()),
         "`posterior.predict`": time_compiled(predict, learned, x).seconds / len(y),
         "`grad` of `fit`": time_compiled(jax.grad(evidence), 1.0, x, y).seconds / len(y),
+        "`update` in a `lax.scan`": time_compiled(scanned, x, y).seconds / len(y),
         "`update` in a Python loop": time_update(ipmfilter.ekf(**unit), work),
     }
     with jax.enable_x64():

@@ -41,7 +41,7 @@ def targets(kind: str, size: int) -> tuple[float, float]:
 def rows_for(kind: str, size: int) -> int:
     rows = {
         "linear": np.clip(2e7 / size**1.3, 6000, 2e5),
-        "mlp": np.clip(5e8 / size**2, 150, 2e4),
+        "mlp": np.clip(5e8 / size**2, 1000, 2e4),
         "batched": max(1000, 1e9 / size**2),
         "sweep": 500,
     }

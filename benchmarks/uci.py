@@ -131,7 +131,7 @@ def curve(optimizer: Any, splits: list[Split], epochs: int) -> tuple[np.ndarray,
 def race(name: str, splits: list[Split], ax: Any) -> Iterator[list[Any]]:
     adams = {label: curve(optimizer, splits, 100) for label, optimizer in RIVALS.items()}
     best = min(adams, key=lambda label: adams[label][0].min())
-    goal = adams[best][0].min()
+    goal, adam_seconds = adams[best][0].min(), (adams[best][0].argmin() + 1) * adams[best][1]
     curves = {
         best: adams[best],
         "gradient_filter()": curve(
@@ -154,7 +154,7 @@ def race(name: str, splits: list[Split], ax: Any) -> Iterator[list[Any]]:
             errors.min(),
             seconds * 1e3,
             passes,
-            passes and passes * seconds * 1e3,
+            passes and passes * seconds / adam_seconds,
         ]
         if ax:
             ax.loglog(seconds * np.arange(1, len(errors) + 1), errors, label=label)
@@ -198,7 +198,7 @@ def main() -> None:
             "least",
             "ms a pass",
             "passes to goal",
-            "ms to goal",
+            "time to goal, over Adam's",
         ],
         (row for rows in races for row in rows),
     )

@@ -45,12 +45,13 @@ class Root(Protocol):
 
 
 def _largest(vector: Array) -> tuple[Array, Array]:
-    index = jnp.argmax(jnp.abs(vector))
-    if len(vector) > FUSED_LENGTH:
-        return index, lax.dynamic_index_in_dim(
-            vector, index, keepdims=False, allow_negative_indices=False
-        )
-    return index, jnp.sum(jnp.where(jnp.arange(len(vector)) == index, vector, 0))
+    sizes, places = jnp.abs(vector), jnp.arange(len(vector))
+    if len(vector) <= FUSED_LENGTH:
+        index = jnp.argmax(sizes)
+        return index, jnp.sum(jnp.where(places == index, vector, 0))
+    # Unlike argmax, this is vectorised. The margin allows for kernels that round differently.
+    index = jnp.max(jnp.where(sizes >= 0.999 * jnp.max(sizes), places, 0))
+    return index, _row(vector, index)
 
 
 def _row(matrix: Array, index: Array, axis: int = 0) -> Array:
