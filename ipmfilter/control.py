@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Up to this length a fused multiply and sum beats a library call.
 FUSED_LENGTH = 16
@@ -26,6 +27,11 @@ def _reduce_over_runs(size: int, batched: list[bool], flag: Array) -> tuple[Arra
     return _in_any_run(jnp.any(flag)), False
 
 
+def recomputed(function: Function) -> Function:
+    """For a loop's body or a branch: `grad` stores its inputs alone, and runs it again."""
+    return cast(Function, jax.checkpoint(function, prevent_cse=False))
+
+
 def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     """`lax.cond` that stays a branch under `vmap`, where `cond` would run both sides.
 
@@ -33,7 +39,8 @@ def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     """
     if not is_traced(needed):
         return rare() if needed else usual()
-    return lax.cond(_in_any_run(needed), rare, usual)
+    # Otherwise `grad` would fill the rare branch's stored values with zeros on every usual step.
+    return lax.cond(_in_any_run(needed), recomputed(rare), usual)
 
 
 def scan_where_positive(

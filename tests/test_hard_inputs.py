@@ -270,6 +270,16 @@ def test_memory_does_not_grow_with_the_rows():
     assert temporary(1_000_003) < 8e6 + 3 * 4 * 1_000_003
 
 
+@pytest.mark.parametrize("size", [100, 300])
+def test_grad_does_not_store_a_matrix_for_each_row(size):
+    def evidence(noise_var, x, y):
+        optimizer = ekf(noise_var=noise_var, prior_var=1.0)
+        return fit(optimizer, tanh_model, jnp.zeros(size), x, y).log_evidence
+
+    program = jax.jit(jax.grad(evidence)).lower(1.0, *regression(2000, size)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 200 * 4 * size**2
+
+
 def test_matrix_products_ask_for_full_precision_on_accelerators():
     x, y = regression(100, 40)
 

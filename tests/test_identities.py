@@ -171,6 +171,7 @@ DIFFERENTIATED = {
     "kalman": lambda v: (kalman(noise_var=v, prior_var=2 * v, forgetting=1 - v / 50), jnp.dot),
     "least-squares": lambda v: (kalman(), jnp.dot),
     "ekf": lambda v: (ekf(noise_var=v, prior_var=0.5, process_var=v / 100), tanh_model),
+    "deferred": lambda v: (ekf(noise_var=v, prior_var=0.01), tanh_model),
     "unrolled-solver": lambda v: (ekf(noise_var=v, prior_var=0.5, iterations=3), tanh_model),
     "implicit-solver": lambda v: (ipm(noise_var=4 * v), tanh_model),
 }
@@ -178,12 +179,17 @@ DIFFERENTIATED = {
 
 @pytest.mark.parametrize("name", DIFFERENTIATED)
 def test_gradients_of_fit_match_finite_differences(float64, name):
-    x, y = regression(80, 2)
+    size = 260 if name == "deferred" else 2
+    x, y = regression(80, size)
 
     def loss(shift):
         optimizer, model = DIFFERENTIATED[name](0.5 + shift[0])
         result = fit(
-            optimizer, model, jnp.full(2, 0.1) + shift[1], x + shift[2], np.tanh(y) * (1 + shift[3])
+            optimizer,
+            model,
+            jnp.full(size, 0.2 / size) + shift[1],
+            x + shift[2],
+            np.tanh(y) * (1 + shift[3]),
         )
         return jnp.sum(result.params**2) + (name != "least-squares") * result.log_evidence / 80
 

@@ -17,7 +17,7 @@ from ipmfilter.covariance.rows import Rows, Seen
 # Bounds on hᵀVh / λ, and on how much of it the block's earlier rows may cancel.
 _LARGEST_BLOCK_GAIN = 1e4
 _LARGEST_CANCELLATION = 300.0
-_LANES_UP_TO = 16
+_LANES_UP_TO = 20
 _REPACKED_BELOW = 128
 DEFERRED_FROM = 256
 

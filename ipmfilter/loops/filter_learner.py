@@ -1,6 +1,7 @@
 """How `fit` drives a bare filter: directly, by its fastest path."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ from jax import Array, lax
 from ipmfilter import epochs, lockout, upkeep
 from ipmfilter.adapter import batch_data
 from ipmfilter.condition import Belief, ceiling_for, stop_windup
-from ipmfilter.control import rarely, saturating_add
+from ipmfilter.control import rarely, recomputed, saturating_add
 from ipmfilter.covariance.full import Streaming
+from ipmfilter.covariance.roots import Deferred
 from ipmfilter.layout import Layout, PyTree
 from ipmfilter.linearise import Batch, Data, Problem, from_rows
 from ipmfilter.loops.learner import Report, grouped
@@ -79,6 +81,7 @@ class FilterLearner:
         if self.options.schedule is not None:
             updates = carry.steps + jnp.minimum(jnp.arange(total), count - 1) // self.batch_size
 
+        @recomputed
         def one_step(state: FilterState, item: Any) -> tuple[FilterState, tuple[Array, Array]]:
             (inputs, data), updates = item
             steps = state.steps if updates is None else updates
@@ -87,27 +90,14 @@ class FilterLearner:
             )
             return state, (predictions, state.last_log_evidence)
 
-        @jax.default_matmul_precision("highest")
-        def deferring(state: FilterState, items: Any) -> tuple[FilterState, tuple[Array, Array]]:
-            assert self.pace.open_root is not None
-            state = state._replace(
-                covariance=Streaming(
-                    self.pace.open_root(state.covariance.root), jnp.ones((), self.layout.dtype)
-                )
-            )
-            state, outputs = lax.scan(one_step, state, items)
-            belief = Belief(state.covariance.close(), state.energy)
-            if belief.energy is not None:
-                belief = stop_windup(belief, ceiling_for(self.plan.exact))
-            state = state._replace(covariance=belief.form)
-            if self.options.outlier_threshold is not None:
-                state = lockout.recover(state)
-            return state, outputs
+        deferring = functools.partial(self._run_of_steps, one_step)
 
         def in_steps_of(size: int) -> tuple[FilterState, Array, Array]:
             steps = grouped(items, size)
             if self.step_multiple > 1:
-                state, outputs = lax.scan(deferring, carry, grouped(steps, self.step_multiple))
+                state, outputs = lax.scan(
+                    recomputed(deferring), carry, grouped(steps, self.step_multiple)
+                )
             elif self.pace.open_root is not None:
                 state, outputs = deferring(carry, steps)
             else:
@@ -123,6 +113,34 @@ class FilterLearner:
         state, predictions, evidence = outcome
         state = state._replace(steps=saturating_add(carry.steps, -(-count // self.batch_size)))
         return state, Report(predictions, evidence, state.skipped - carry.skipped)
+
+    @jax.default_matmul_precision("highest")
+    def _run_of_steps(
+        self, one_step: Any, state: FilterState, items: Any
+    ) -> tuple[FilterState, Any]:
+        """Steps on an opened root, and then the review that they put off."""
+        assert self.pace.open_root is not None
+        opened = self.pace.open_root(state.covariance.root)
+        # A matrix that only waits stays out of the carry, or `grad` would store it at each step.
+        constant = opened.root if isinstance(opened, Deferred) else None
+
+        def with_matrix(state: FilterState, matrix: Array | None) -> FilterState:
+            if constant is None:
+                return state
+            waiting = state.covariance.waiting._replace(root=matrix)
+            return state._replace(covariance=state.covariance._replace(waiting=waiting))
+
+        def advance(state: FilterState, item: Any) -> tuple[FilterState, Any]:
+            state, outputs = one_step(with_matrix(state, constant), item)
+            return with_matrix(state, None), outputs
+
+        state = state._replace(covariance=Streaming(opened, jnp.ones((), self.layout.dtype)))
+        state, outputs = lax.scan(advance, with_matrix(state, None), items)
+        belief = Belief(with_matrix(state, constant).covariance.close(), state.energy)
+        if belief.energy is not None:
+            belief = stop_windup(belief, ceiling_for(self.plan.exact))
+        state = state._replace(covariance=belief.form)
+        return state if self.options.outlier_threshold is None else lockout.recover(state), outputs
 
     def next_epoch(self, carry: FilterState) -> FilterState:
         return epochs.begin_epoch(carry, self.start, self.layout.sizes)

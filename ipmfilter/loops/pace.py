@@ -26,7 +26,7 @@ class Pace(NamedTuple):
         step_rows: more than the batch size where that leaves the answer unchanged.
         open_root: how the root is held over a run of small steps, if not as a `Full`.
         steps_a_review: the length of such a run. After it, waiting reflections are applied, and
-            wind-up and lock-outs are checked.
+            wind-up and lock-outs are checked. `grad` stores one run at a time.
         judges_in_blocks: outliers are judged in steps larger than the user's.
     """
 
@@ -55,8 +55,10 @@ def choose_pace(
     if needs_matrix or plan.prior == "by_feature" or batch_size * outputs >= 8:
         return Pace(batch_size)
 
-    rows = min(_OBSERVATIONS_A_REVIEW // outputs, options.fading_rows, most_rows)
-    steps, needs_review = rows // batch_size, judges or options.forgetting is not None
+    most_steps = max(1, min(_OBSERVATIONS_A_REVIEW // outputs, options.fading_rows) // batch_size)
+    total = -(-most_rows // batch_size)
+    steps = -(-total // -(-total // most_steps))  # runs of equal length leave little padding
+    needs_review = judges or options.forgetting is not None
     unrolls = runs >= _UNROLLED_RUNS and size <= _UNROLLED_UP_TO
     if unrolls and not needs_review:
         return Pace(batch_size, Unrolled.open)
@@ -65,8 +67,4 @@ def choose_pace(
     if size >= DEFERRED_FROM:
         waiting = functools.partial(Deferred.open, capacity=steps * batch_size * outputs)
         return Pace(batch_size, waiting, steps)
-    return (
-        Pace(batch_size, Unrolled.open if unrolls else Eager, steps)
-        if needs_review
-        else Pace(batch_size)
-    )
+    return Pace(batch_size, Unrolled.open if unrolls else Eager, steps)

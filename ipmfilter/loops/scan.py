@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from ipmfilter.control import recomputed
 from ipmfilter.layout import PyTree
 from ipmfilter.likelihoods import Likelihood
 from ipmfilter.linearise import Batch, Model, outputs_a_target, with_float_inputs
@@ -124,7 +125,7 @@ def run(
     def epoch(carry: Any, number: Array) -> tuple[Any, tuple[Report, PyTree]]:
         order = visiting_order(key, number, len(y), loop.draws)
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
+        @recomputed
         def segment(carry: Any, start: Array) -> tuple[Any, tuple[Report, PyTree]]:
             places = start + jnp.arange(length)
             end = jnp.minimum(start + stride, visits if filled is None else filled)
@@ -138,6 +139,8 @@ def run(
                 None if loop.record is None else loop.record(*learner.view(carry)),
             )
 
+        report: Report
+        history: PyTree
         carry, (report, history) = lax.scan(segment, carry, jnp.arange(segments) * stride)
         predictions = report.predictions.reshape(segments * stride, -1)[:visits]
         if order is not None and loop.draws is None:
