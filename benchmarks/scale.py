@@ -108,16 +108,16 @@ def digits() -> Iterator[list[Any]]:
         ]
 
 
-def step_sizes(logistic: bool) -> Any:
+def step_sizes(logistic: bool, rows: int) -> Any:
     likelihood = ipmfilter.bernoulli() if logistic else None
 
     def run(key: Any, method: str, step: Any) -> Any:
         keys = jax.random.split(key, 3)
-        truth, x = jax.random.normal(keys[0], (5,)), jax.random.normal(keys[1], (20_000, 5))
+        truth, x = jax.random.normal(keys[0], (5,)), jax.random.normal(keys[1], (rows, 5))
         y = (
             jax.random.bernoulli(keys[2], jax.nn.sigmoid(x @ truth))
             if logistic
-            else x @ truth + 0.1 * jax.random.normal(keys[2], (20_000,))
+            else x @ truth + 0.1 * jax.random.normal(keys[2], (rows,))
         )
         rate = lambda k: step / (1 + k / 10)
         if method == "SGD":
@@ -149,20 +149,23 @@ def main() -> None:
     page.table(["optimizer", "error"], digits())
 
     page.text(
-        "## Step sizes\n\nThe parameters' median relative error after 20,000 rows, with step γ / "
-        "(1 + k/10)."
+        "## Step sizes\n\nThe parameters' median relative error, with step γ / (1 + k/10). The "
+        "figure shows the longer runs."
     )
     figure, axes = new_figure(2)
     rows = []
     for ax, name in zip(axes, ("linear", "logistic"), strict=True):
-        result = step_sizes(name == "logistic")
+        for count in 20_000, 1_000_000:
+            result = step_sizes(name == "logistic", count)
+            medians = result.quantiles([0.5])["relative error"][0]
+            rows += [
+                [name, count, method, *values]
+                for method, values in zip(result.axes["method"], medians, strict=True)
+            ]
         result.plot(ax=ax).set(title=name, xscale="log", yscale="log", xlabel="γ", ylim=(1e-4, 1e3))
-        medians = result.quantiles([0.5])["relative error"][0]
-        rows += [
-            [name, method, *values]
-            for method, values in zip(result.axes["method"], medians, strict=True)
-        ]
-    page.table(["problem", "method", *(f"γ={step:g}" for step in result.axes["step"])], rows)
+    page.table(
+        ["problem", "rows", "method", *(f"γ={step:g}" for step in result.axes["step"])], rows
+    )
     page.figure(figure, "Error against step size")
     page.save()
 

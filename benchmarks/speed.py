@@ -103,7 +103,7 @@ def main() -> None:
         "Microseconds a row in float32, with unit prior and noise, and each row's prediction "
         "returned. Ratios above 1 favour ipmfilter; a **bold** ratio misses its goal. *Defaults* "
         "has no prior and learns the noise. *Share* is 6d² operations a row over the measured "
-        f"matrix-product rate, {peak / 1e9:.0f} GFLOP/s; for an MLP row by row, it is two reads "
+        f"matrix-product rate, {peak / 1e9:.0f} GFLOP/s; for a large MLP by rows, it is two reads "
         "of the root over the bandwidth measured at that size. *MiB* is XLA's working memory. "
         "*Apart* is the largest difference in any "
         "rival's predictions (the first 256, for a nonlinear model), over the targets' spread."
@@ -146,7 +146,7 @@ def main() -> None:
             *marked,
             max(own.compile_seconds, defaults.compile_seconds),
             own.temporary_bytes / 2**20,
-            f"{least / own.seconds:.0%}",
+            None if kind == "mlp" and size < 500 else f"{least / own.seconds:.0%}",
             f"{apart:.0e}",
         ]
 

@@ -80,10 +80,10 @@ def launch(job: Job) -> list[Any]:
 def compare(name: str) -> list[Any]:
     method = METHODS[name]
     run = jax.vmap(functools.partial(experiment, method))
-    by_hand = max(
-        n / time_compiled(run, jax.random.split(jax.random.key(1), n)).seconds for n in (512, 4096)
-    )
-    return [name, by_hand, Job().seeds / time_sweep(method, Job().seeds)]
+    timings = {n: time_compiled(run, jax.random.split(jax.random.key(1), n)) for n in (512, 4096)}
+    rate, compiling = max((n / t.seconds, t.compile_seconds) for n, t in timings.items())
+    seeds = Job().seeds
+    return [name, rate, seeds / (compiling + seeds / rate), seeds / time_sweep(method, seeds)]
 
 
 def main() -> None:
@@ -107,10 +107,13 @@ def main() -> None:
         launched,
     )
     page.text(
-        "Seeds a second for each method. `vmap` by hand leaves out compilation, and takes the "
-        "better of 512 and 4,096 seeds. `sweep` runs 100,000."
+        "Seeds a second for each method. `vmap` by hand takes the better of 512 and 4,096 seeds "
+        "a call. The last two columns spread one compilation over 100,000 seeds."
     )
-    page.table(["method", "`vmap` by hand", "inside `sweep`"], map(compare, METHODS))
+    page.table(
+        ["method", "`vmap`, compiled before", "`vmap` by hand", "inside `sweep`"],
+        map(compare, METHODS),
+    )
     page.save()
 
 
