@@ -149,10 +149,7 @@ def checked_batch(batch: Batch, params: PyTree, likelihood: Likelihood) -> Batch
     weights = None if batch.weights is None else as_array("weights", batch.weights)
     if weights is not None and weights.shape != (count,):
         raise ValueError(f"`weights` must have shape ({count},), one a row; got {weights.shape}.")
-    if weights is not None and not is_traced((weights, y)):
-        has_target = ~np.isnan(np.asarray(y, float)).reshape(count, -1).all(axis=1)
-        used = np.asarray(weights)[has_target]
-        require("weights", used, lambda w: w >= 0, "finite and not negative")
+    require("weights", _needed(weights, y), lambda w: w >= 0, "finite and not negative")
     if type(likelihood).is_valid is not Likelihood.is_valid:
         row = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), x)
         output = jax.eval_shape(lambda: batch.model(params, row))
@@ -160,6 +157,15 @@ def checked_batch(batch: Batch, params: PyTree, likelihood: Likelihood) -> Batch
             y, linearise.outputs_a_target(output, y.shape[1:], likelihood), likelihood
         )
     return batch._replace(x=x, y=y, weights=weights)
+
+
+def _needed(weights: Any, y: Any) -> Any:
+    """The weights without those that are missing along with their row's targets."""
+    if weights is None or is_traced((weights, y)):
+        return weights
+    weights = np.asarray(weights, float)
+    no_target = np.isnan(np.asarray(y, float)).reshape(len(y), -1).all(axis=1)
+    return weights[~(no_target & np.isnan(weights))]
 
 
 def batch_data(batch: Batch, dtype: Any) -> tuple[PyTree, Data]:

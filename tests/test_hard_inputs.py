@@ -169,6 +169,14 @@ def test_a_row_without_a_target_needs_no_weight():
     assert result.skipped == 0 and result.params == pytest.approx(2.5)
 
 
+def test_a_negative_weight_is_refused_whatever_the_targets():
+    weights = np.array([1.0, -1.0])
+    run = lambda y: fit(kalman(), jnp.dot, 0.0, np.ones(2), y, weights=weights)
+    for call in run, jax.jit(run):
+        with pytest.raises(ValueError, match="weights"):
+            call(np.array([1.0, np.nan]))
+
+
 def test_an_outlier_in_the_first_row_does_not_lock_out_the_rest():
     x, y = regression(3000, 3)
     clean = oracles.batch_posterior(x, y)[0]

@@ -62,7 +62,11 @@ def test_chunks_shrink_to_fit_the_budget(tmp_path):
         sweep(heavy, 60, max_bytes=1000)
 
 
-def test_a_killed_sweep_resumes_and_another_sweep_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("cores", "expected"), [(1, [0, 5, 10, 10]), (2, [0, 4, 8, 8, 14])])
+def test_a_killed_sweep_resumes_and_another_sweep_is_refused(
+    tmp_path, monkeypatch, cores, expected
+):
+    monkeypatch.setattr("ipmfilter.sweeps.chunks._free_cores", lambda: cores)
     save, starts = Folder.save, []
 
     def die_once(self, variant, start, outputs):
@@ -73,9 +77,9 @@ def test_a_killed_sweep_resumes_and_another_sweep_is_refused(tmp_path, monkeypat
 
     monkeypatch.setattr(Folder, "save", die_once)
     with pytest.raises(KeyboardInterrupt):
-        sweep(draw, 20, chunk_size=4, checkpoint=tmp_path)
+        sweep(draw, 20, chunk_size=5, checkpoint=tmp_path)
     resumed = sweep(draw, 20, chunk_size=10, checkpoint=tmp_path)
-    assert starts[3] == starts[2] > starts[1]
+    assert starts == expected
     assert_allclose(resumed["curve"], sweep(draw, 20)["curve"], rtol=1e-6)
     for function, seeds in (draw, 21), (lambda key: draw(key, 2.0), 20):
         with pytest.raises(ValueError, match="other than this sweep"):
