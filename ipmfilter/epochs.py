@@ -18,7 +18,7 @@ import optax
 from jax import Array, lax
 
 from ipmfilter import noise, prior
-from ipmfilter.control import divide, saturating_add
+from ipmfilter.control import divide, rarely, saturating_add
 from ipmfilter.covariance.fixed import Fixed
 from ipmfilter.covariance.form import times
 from ipmfilter.covariance.full import Full
@@ -105,12 +105,17 @@ def begin_epoch(
 
 def _next_anchor(state: FilterState, last: Anchor) -> Anchor:
     """Anchors the next pass if both the doubt and the last pass's move are small."""
-    moved = lax.stop_gradient(divide(state.mean - last.point, state.prior.unit))
-    whitened = jnp.linalg.solve(lax.stop_gradient(state.covariance.root).T, moved)
-    variance = divide(last.doubt[0], last.doubt[1], jnp.inf)
-    # A Newton pass starts from a widened V, which raised the average by this factor.
-    variance /= jnp.where(last.is_used, -math.log(_KEPT_BY_NEWTON), 1)
-    settled = variance * jnp.maximum(jnp.mean(whitened**2), 1) < _SETTLED
+
+    def is_settled() -> Array:
+        moved = lax.stop_gradient(divide(state.mean - last.point, state.prior.unit))
+        whitened = jnp.linalg.solve(lax.stop_gradient(state.covariance.root).T, moved)
+        variance = divide(last.doubt[0], last.doubt[1], jnp.inf)
+        # A Newton pass starts from a widened V, which raised the average by this factor.
+        variance /= jnp.where(last.is_used, -math.log(_KEPT_BY_NEWTON), 1)
+        return variance * jnp.maximum(jnp.mean(whitened**2), 1) < _SETTLED
+
+    # A network gathers no doubt, and is spared the O(d³) solve.
+    settled = rarely(last.doubt[1] > 0, is_settled, lambda: jnp.array(False))
     return Anchor(state.mean, jnp.zeros_like(last.doubt), settled)
 
 

@@ -181,7 +181,8 @@ def calibrate_leaves(
     assert known is not None
 
     def update() -> tuple[Array, Calibration]:
-        reach = jnp.maximum(known.reach, jnp.max(steep := slopes(), axis=(0, 1, 2)))
+        steep = slopes()
+        reach = jnp.maximum(known.reach, jnp.max(steep, axis=(0, 1, 2)))
         scale = jnp.maximum(known.scale, jnp.sqrt(divide(jnp.sum(sizes), jnp.sum(sizes > 0))))
         reach, scale = lax.stop_gradient((reach, scale))
         unit = _INNER_WIDTH * known.magnitude

@@ -96,8 +96,8 @@ def _fit_curve(
             )
 
         restarts = (number > 0) & (state.rows == 0)
-        after = rarely(restarts | (number == 0), run, lambda: last)
-        return optax.tree.where(restarts | (number == 0), after, last), None
+        due = restarts | (number == 0)
+        return optax.tree.where(due, rarely(due, run, lambda: last), last), None
 
     blank = Outcome(state, jnp.zeros(shape, state.mean.dtype))
     return lax.scan(attempt, blank, jnp.arange(_CURVE_ATTEMPTS))[0]

@@ -12,7 +12,7 @@ from ipmfilter.checks import require
 from ipmfilter.control import saturating_add
 from ipmfilter.layout import Layout, PyTree, trainable_part
 from ipmfilter.likelihoods import Gaussian
-from ipmfilter.weigh import as_rows, can_be_squared, screen
+from ipmfilter.weigh import least_squares_rows
 
 
 class SgdState(NamedTuple):
@@ -70,17 +70,7 @@ def sgd(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationEx
 def _from_model(grads: PyTree, params: PyTree, extra: dict[str, Any]) -> tuple[PyTree, Array]:
     layout = Layout(params, trainable_part(params))
     problem = read_call("sgd", grads, layout, extra, Gaussian())
-    data, local = problem.data, problem.linearise(layout.current())
-    observed, broken = screen(Gaussian(), data, 1, can_be_squared(local, data.target))
-    weights = 1 if data.weights is None else data.weights[:, None]
-    importance = jnp.where(observed, weights, 0).astype(layout.dtype)
-    rows = as_rows(
-        Gaussian(),
-        local,
-        jnp.where(observed, data.target, 0),
-        importance,
-        jnp.ones(layout.size, layout.dtype),
-    )
+    rows, observed, broken = least_squares_rows(problem.linearise(layout.current()), problem.data)
     total = jnp.sum((rows.weight * rows.residual)[..., None] * rows.jacobian, axis=(0, 1))
     count = jnp.maximum(jnp.sum(jnp.any(observed, axis=1)), 1).astype(layout.dtype)
     return layout.updates(total / count), jnp.sum(broken, dtype=jnp.int32)

@@ -11,7 +11,7 @@ from jax import Array
 from ipmfilter import noise, prior
 from ipmfilter.control import divide, matvec, saturating_add, squared_norm
 from ipmfilter.covariance.rows import Rows
-from ipmfilter.likelihoods import Likelihood
+from ipmfilter.likelihoods import Gaussian, Likelihood
 from ipmfilter.linearise import Data, Linearisation
 from ipmfilter.options import Options
 from ipmfilter.plan import Plan
@@ -43,7 +43,7 @@ def screen(
     return (sound & present)[:, None] & ~missing, ~sound & present
 
 
-def can_be_squared(local: Linearisation, target: Array) -> Array:
+def _can_be_squared(local: Linearisation, target: Array) -> Array:
     squares = jnp.sum(local.outputs**2 + squared_norm(local.jacobian), axis=-1)
     return jnp.isfinite(squares + target**2)
 
@@ -69,6 +69,16 @@ def as_rows(
     return Rows(jacobian, residual.reshape(count, -1), weight.reshape(count, -1))
 
 
+def least_squares_rows(local: Linearisation, data: Data) -> tuple[Rows, Array, Array]:
+    """Rows with unit noise, in the parameters' own units; then what `screen` returns."""
+    dtype, size = local.jacobian.dtype, local.jacobian.shape[-1]
+    observed, broken = screen(Gaussian(), data, 1, _can_be_squared(local, data.target))
+    weights = 1 if data.weights is None else data.weights[:, None]
+    target, importance = jnp.where(observed, data.target, 0), jnp.where(observed, weights, 0)
+    rows = as_rows(Gaussian(), local, target, importance.astype(dtype), jnp.ones(size, dtype))
+    return rows, observed, broken
+
+
 class _Observed(NamedTuple):
     target: Array
     importance: Array
@@ -84,7 +94,7 @@ def _observe(
     options: Options, plan: Plan, state: FilterState, local: Linearisation, data: Data, steps: Array
 ) -> tuple[FilterState, _Observed]:
     dtype = state.mean.dtype
-    usable = can_be_squared(local, data.target)
+    usable = _can_be_squared(local, data.target)
     observed, broken = screen(options.likelihood, data, local.outputs.shape[-1], usable)
     importance = observed.astype(dtype)
     if data.weights is not None:

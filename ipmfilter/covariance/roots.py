@@ -5,7 +5,6 @@ import operator
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from ipmfilter.control import FUSED_LENGTH, computed_once, matvec, squared_norm, vecmat
@@ -172,14 +171,15 @@ class Unrolled(NamedTuple):
     def row(self, index: Array) -> Entries:
         chosen = self.rows[0]
         for place, row in enumerate(self.rows[1:], 1):
-            chosen = optax.tree.where(index == place, row, chosen)
+            pairs = zip(row, chosen, strict=True)
+            chosen = tuple(jnp.where(index == place, new, old) for new, old in pairs)
         return chosen
 
     def squared_length(self, vector: Entries) -> Array:
         return computed_once(_dot(vector, vector))
 
     def largest(self, vector: Entries) -> tuple[Array, Array]:
-        index, lead = jnp.zeros_like(vector[0]), vector[0]
+        index, lead = jnp.zeros_like(vector[0]), vector[0]  # a float, for `computed_once`
         for place, entry in enumerate(vector[1:], 1):
             larger = jnp.abs(entry) > jnp.abs(lead)
             index, lead = jnp.where(larger, place, index), jnp.where(larger, entry, lead)

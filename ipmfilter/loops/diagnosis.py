@@ -16,7 +16,7 @@ from ipmfilter.layout import Layout, PyTree
 from ipmfilter.linearise import Batch, Model, from_rows, with_float_inputs
 from ipmfilter.loops.scan import FitResult
 from ipmfilter.options import Options
-from ipmfilter.weigh import as_rows, screen
+from ipmfilter.weigh import least_squares_rows
 
 # Models up to this size are taken for curves, whose parameters and error bars are read.
 _CURVE_PARAMETERS = 12
@@ -69,17 +69,13 @@ def _removable_share(
     inputs, data = batch_data(batch, layout.dtype)
     likelihood = options.likelihood
     problem = from_rows(model, inputs, data, y.shape[1:], layout, likelihood, options.jacobian)
-    local, observed = problem.linearise(layout.current()), screen(likelihood, data, 1)[0]
-    importance = jnp.where(observed, 1 if data.weights is None else data.weights[:, None], 0)
-    target = jnp.where(observed, data.target, 0)
-    importance, ones = importance.astype(layout.dtype), jnp.ones(layout.size, layout.dtype)
-    rows = as_rows(likelihood, local, target, importance, ones)
+    rows, observed, _ = least_squares_rows(problem.linearise(layout.current()), data)
 
     amplitude = jnp.sqrt(rows.weight)
     matrix = (rows.jacobian * amplitude[..., None]).reshape(-1, layout.size)
     matrix = 1e3 * divide(matrix, jnp.linalg.norm(matrix, axis=0, keepdims=True))
     residual = (rows.residual * amplitude).ravel()
     removable = jnp.sum((matrix @ ridge(matrix, residual)) ** 2)
-    target *= amplitude
+    target = jnp.where(observed, data.target, 0) * amplitude
     margin = 1e-4 * jnp.var(target) * target.size + 1e-10 * jnp.sum(target**2)
     return jnp.where(margin > 0, divide(removable, jnp.sum(residual**2) + margin), 0)

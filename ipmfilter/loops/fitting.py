@@ -179,7 +179,7 @@ def _prepare(
         raise TypeError(f"`state` must come from this optimizer; got a {type(state).__name__}.")
     if own is not None and likelihood is not None and type(own) is not type(likelihood):
         raise ValueError("A filter has its own likelihood. Pass `likelihood` to it, not to `fit`.")
-    chosen = next(one for one in (own, likelihood, Gaussian()) if one is not None)
+    chosen = own or likelihood or Gaussian()
     static = optimizer if options is None else None
     size = require_count("batch_size", batch_size)
     return Loop(static, hashable(model), chosen, type(chosen), size), options
