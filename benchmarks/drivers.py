@@ -10,23 +10,31 @@ import optax
 
 
 def by_update(
-    optimizer: Any, x: Any, y: Any, batch_size: int = 1, model: Any = jnp.dot, start: Any = None
+    optimizer: Any,
+    x: Any,
+    y: Any,
+    batch_size: int = 1,
+    model: Any = jnp.dot,
+    start: Any = None,
+    weights: Any = None,
 ) -> Any:
     """A user's own loop around `update`, scanned over the full batches."""
     params = jnp.zeros(np.shape(x)[1]) if start is None else start
-    x, y = jnp.asarray(x), jnp.asarray(y)
+    rows = jnp.asarray(x), jnp.asarray(y), None if weights is None else jnp.asarray(weights)
 
     def step(carry: Any, batch: Any) -> Any:
         params, state = carry
         predict = lambda p: jax.vmap(model, (None, 0))(p, batch[0])
-        updates, state = optimizer.update(None, state, params, predict_fn=predict, target=batch[1])
+        updates, state = optimizer.update(
+            None, state, params, predict_fn=predict, target=batch[1], weights=batch[2]
+        )
         return (optax.apply_updates(params, updates), state), None
 
     full = len(y) // batch_size * batch_size
-    batches = tuple(a[:full].reshape(-1, batch_size, *a.shape[1:]) for a in (x, y))
+    batches = jax.tree.map(lambda a: a[:full].reshape(-1, batch_size, *a.shape[1:]), rows)
     carry, _ = jax.lax.scan(step, (params, optimizer.init(params)), batches)
     if full < len(y):
-        carry, _ = step(carry, (x[full:], y[full:]))
+        carry, _ = step(carry, jax.tree.map(lambda a: a[full:], rows))
     return carry
 
 

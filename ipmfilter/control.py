@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -43,30 +44,28 @@ def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     return lax.cond(_in_any_run(needed), recomputed(rare), usual)
 
 
-def scan_where_positive(
-    visit: Callable[[T, Array, Array], tuple[T, Array]], carry: T, values: Array
-) -> tuple[T, Array]:
-    """Scans `visit(carry, index, value)` over the positive values. The others give zero.
+def only_if(needed: Array, change: Callable[[T], T], tree: T) -> T:
+    """`change(tree)` where it is needed, which is seldom."""
+    return rarely(needed, lambda: optax.tree.where(needed, change(tree), tree), lambda: tree)
+
+
+def scan_where_positive(visit: Callable[[T, Array, Array], T], carry: T, values: Array) -> T:
+    """Folds `visit(carry, index, value)` over the positive values.
 
     A branch may copy the carry, so the idle ones are skipped about √n at a time.
     `visit` must change nothing at a value of zero.
     """
     count, group = len(values), math.isqrt(len(values))
     order = jnp.argsort(values <= 0)
-    indices, chosen = (
-        jnp.pad(array, (0, -count % group)).reshape(-1, group) for array in (order, values[order])
-    )
+    items = [jnp.pad(a, (0, -count % group)).reshape(-1, group) for a in (order, values[order])]
 
-    def skipping(step: Callable[..., tuple[T, Array]]) -> Callable[[T, Any], tuple[T, Array]]:
-        return lambda carry, item: rarely(
-            jnp.any(item[1] > 0),
-            lambda: step(carry, *item),
-            lambda: (carry, jnp.zeros_like(item[1])),
-        )
+    def fold(step: Callable[..., T], carry: T, *items: Array) -> T:
+        def skipping(carry: T, item: Any) -> tuple[T, None]:
+            return rarely(jnp.any(item[1] > 0), lambda: step(carry, *item), lambda: carry), None
 
-    one_group = lambda carry, *items: lax.scan(skipping(visit), carry, items)
-    carry, outputs = lax.scan(skipping(one_group), carry, (indices, chosen))
-    return carry, jnp.zeros_like(values).at[order].set(outputs.ravel()[:count])
+        return lax.scan(skipping, carry, items)[0]
+
+    return fold(functools.partial(fold, visit), carry, *items)
 
 
 def runs_side_by_side(tree: Any) -> int:
@@ -124,6 +123,15 @@ def squared_norm(vectors: Array) -> Array:
     if vectors.shape[-1] > 32 and vectors.size == vectors.shape[-1]:
         return _vector_product(vectors.ravel(), vectors.ravel()).reshape(vectors.shape[:-1])
     return jnp.sum(vectors**2, axis=-1)
+
+
+def norm(vectors: Array, axis: int = -1) -> Array:
+    """The Euclidean norm, even where the squares would overflow or vanish."""
+    if vectors.shape[axis] == 1:
+        return jnp.abs(jnp.squeeze(vectors, axis))
+    largest = lax.stop_gradient(jnp.max(jnp.abs(vectors), axis=axis, keepdims=True))
+    squares = jnp.sum((vectors / jnp.where(largest > 0, largest, 1)) ** 2, axis=axis)
+    return jnp.squeeze(largest, axis) * root_or_zero(squares)
 
 
 def divide(top: Array, bottom: Array, default: Array | float = 0.0) -> Array:

@@ -13,11 +13,12 @@ import numpy as np
 from ipmfilter.checks import as_array, require, require_count
 from ipmfilter.control import is_traced
 from ipmfilter.covariance.form import Covariance
-from ipmfilter.layout import PyTree
-from ipmfilter.likelihoods import Gaussian, Likelihood
+from ipmfilter.model.layout import PyTree
+from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
 
-_NUMBERS = "noise_var prior_var prior_cov forgetting process_var outlier_threshold likelihood"
-_STRUCTURE = "name schedule iterations covariance penalty jacobian trainable fading_rows"
+_NUMBERS = "noise_var prior_var prior_cov forgetting process_var outlier_threshold packed"
+_STRUCTURE = """name needs_affine default_iterations schedule iterations covariance penalty jacobian
+trainable fading_rows"""
 
 # Forgetting may widen V this much between two checks for wind-up.
 _LARGEST_GROWTH = 100.0
@@ -30,7 +31,9 @@ _LARGEST_GROWTH = 100.0
 class Options:
     """A pytree whose leaves are the numeric settings, so that new values compile nothing."""
 
-    name: str
+    name: str  # for messages only
+    needs_affine: bool
+    default_iterations: int
     noise_var: Any
     schedule: Callable[[Any], Any] | None
     prior_var: PyTree
@@ -38,13 +41,17 @@ class Options:
     forgetting: Any
     process_var: PyTree
     outlier_threshold: Any
-    likelihood: Likelihood
+    packed: Packed
     iterations: int | None
     covariance: Covariance | None  # None keeps V fixed
     penalty: Callable[[PyTree], Any] | None
     jacobian: str
     trainable: tuple[tuple[Any, ...], Any]  # flattened, to be hashable
     fading_rows: int  # the most rows between two checks for wind-up
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.packed.unpack()
 
     @property
     def is_gaussian(self) -> bool:
@@ -71,6 +78,8 @@ def checked_options(
     name: str,
     *,
     covariance: Covariance | None,
+    needs_affine: bool = False,
+    default_iterations: int = 1,
     noise_var: Any = None,
     prior_var: PyTree = None,
     prior_cov: Any = None,
@@ -108,8 +117,8 @@ def checked_options(
         )
     if not isinstance(likelihood, Gaussian) and (noise_var is not None or schedule is not None):
         raise ValueError("`noise_var` is for the Gaussian likelihood only. Leave it out.")
-    if likelihood.has_classes and outlier_threshold is not None:
-        raise ValueError("A class label has no standard deviation. Leave out `outlier_threshold`.")
+    if not likelihood.has_outliers and outlier_threshold is not None:
+        raise ValueError("A label of a rare class is no outlier. Leave out `outlier_threshold`.")
     if penalty is not None and not callable(penalty):
         raise TypeError(
             f"`penalty` must be a function of the parameters; got {penalty!r}. With "
@@ -135,6 +144,8 @@ def checked_options(
 
     return Options(
         name=name,
+        needs_affine=needs_affine,
+        default_iterations=default_iterations,
         noise_var=noise_var,
         schedule=schedule,
         prior_var=prior_var,
@@ -142,7 +153,7 @@ def checked_options(
         forgetting=forgetting,
         process_var=process_var,
         outlier_threshold=outlier_threshold,
-        likelihood=likelihood,
+        packed=pack(likelihood),
         iterations=None if iterations is None else require_count("iterations", iterations),
         covariance=covariance,
         penalty=penalty,

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter import noise
-from ipmfilter.checks import as_inputs, hashable, require_count
-from ipmfilter.control import divide, root_or_zero
-from ipmfilter.layout import Layout, PyTree
-from ipmfilter.likelihoods import Gaussian
-from ipmfilter.linearise import Model, row_jacobian, with_float_inputs
+from ipmfilter.checks import as_array, as_inputs, hashable, require, require_count, row_count
+from ipmfilter.control import divide, rarely, root_or_zero
+from ipmfilter.model.layout import Layout, PyTree
+from ipmfilter.model.likelihoods import Gaussian
+from ipmfilter.model.linearise import Model, row_jacobian, with_float_inputs
+from ipmfilter.parts import noise
+from ipmfilter.parts.prior import may_be_diffuse
 from ipmfilter.state import FilterState, only_filter_state
 
 # Jacobian entries that `predict` holds at once.
@@ -39,7 +40,7 @@ class Prediction(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Posterior:
     """N(θ, V). Frozen leaves have no spread, and a parameter that no data or prior has
-    touched has infinite spread.
+    determined has infinite spread.
 
     Attributes:
         mean: θ, like the parameters.
@@ -51,15 +52,12 @@ class Posterior:
     @property
     def noise_var(self) -> Array:
         """λ as given, or as learned for the first output. `predict` has every output's."""
-        variance = _scales(self._state, self.mean)[0]
+        variance = _scales(self._state)[0]
         return variance if self._state.noise.totals is None else variance[0]
 
     def std(self) -> PyTree:
         """Each parameter's standard deviation, like the parameters."""
-        layout, unit = _units(self._state, self.mean)
-        return layout.zero_where_frozen(
-            unit * root_or_zero(jnp.asarray(self._state.covariance.variances(), unit.dtype))
-        )
+        return Layout(self.mean, self._state.mean).zero_where_frozen(_stds(self._state))
 
     @jax.default_matmul_precision("highest")
     def covariance(self) -> Array:
@@ -72,10 +70,9 @@ class Posterior:
                 "Use std(), sample() or predict(), which need no dense matrix."
             )
         root = self._state.covariance.colour(jnp.eye(layout.size, dtype=unit.dtype))
-        scaled = root.T @ root
-        matrix = jnp.where(
-            (scaled == 0) & jnp.isinf(jnp.outer(unit, unit)), 0, scaled * unit[:, None] * unit[None]
-        )
+        unknown = jnp.isinf(_stds(self._state))
+        root = jnp.where(unknown[None], 0, root * unit[None])
+        matrix = root.T @ root + jnp.diag(jnp.where(unknown, jnp.inf, 0))
         if size == layout.size:
             return matrix
         where = layout.trainable_positions()
@@ -86,12 +83,38 @@ class Posterior:
         """`n` draws, like the parameters with one more axis in front."""
         layout, unit = _units(self._state, self.mean)
         draws = jax.random.normal(key, (require_count("n", n), layout.size), unit.dtype)
-        flat = layout.current()[None] + self._state.covariance.colour(draws) * unit[None]
+        moves = self._state.covariance.colour(draws) * unit[None]
+        flat = layout.current()[None] + jnp.where(
+            jnp.isinf(_stds(self._state))[None], draws * jnp.inf, moves
+        )
         return jax.vmap(layout.params_at)(flat)
 
-    def predict(self, model: Model, xs: Any) -> Prediction:
-        """Predicts each row of `xs` with `model(params, one_row)`, linearised at the mean."""
-        return _predict(self, hashable(model), as_inputs("xs", xs))
+    def predict(
+        self, model: Model, xs: Any, *, elapsed: Any = 1, weights: Any = None
+    ) -> Prediction:
+        """Predicts each row of `xs` with `model(params, one_row)`, linearised at the mean.
+
+        Args:
+            model: as in `fit`.
+            xs: the inputs, with rows along the first axis.
+            elapsed: how far past the last row to forecast, drift and forgetting included. One
+                number, or one a row.
+            weights: as in `fit`. By default, the mean of those learned from.
+        """
+        inputs = as_inputs("xs", xs)
+        elapsed = _one_a_row("elapsed", elapsed, row_count(inputs))
+        weights = None if weights is None else _one_a_row("weights", weights, row_count(inputs))
+        return _predict(self, hashable(model), inputs, elapsed, weights)
+
+
+def _one_a_row(name: str, value: Any, count: int) -> Any:
+    value = as_array(name, value)
+    require(name, value, lambda v: v >= 0, "finite and not negative")
+    if value.shape not in ((), (count,)):
+        raise ValueError(
+            f"`{name}` must be one number or have shape ({count},); got {value.shape}."
+        )
+    return value
 
 
 def posterior(state: PyTree, params: PyTree) -> Posterior:
@@ -112,36 +135,41 @@ def posterior(state: PyTree, params: PyTree) -> Posterior:
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def _scales(state: FilterState, params: PyTree) -> tuple[Array, Array]:
+def _scales(state: FilterState) -> tuple[Array, Array]:
     """λ, and each parameter's unit, once pooled noise is accounted for."""
-    prior, variance = state.prior, state.noise.variance
-    unit = prior.unit
-    if state.noise.feeds is not None:
-        ratio, scale = noise.pooled_ratios(
-            state._replace(mean=Layout(params, state.mean).current())
-        )
-        variance, unit = variance * ratio, unit * root_or_zero(scale)
-    if prior.calibration is not None:
-        unit = jnp.where(prior.unit > 0, unit, jnp.inf)
+    prior, variance, unit = state.prior, state.noise.variance, state.prior.unit
     if state.noise.totals is not None:
+        ratio, scale = noise.ratios(state)
+        variance, unit = variance * ratio, unit * root_or_zero(scale)
         # An output that has had no target of its own gets the others' average.
         known = state.noise.totals[1] > 0
         average = divide(
             jnp.sum(jnp.where(known, variance, 0)), jnp.sum(known).astype(unit.dtype), jnp.inf
         )
         variance = jnp.where(known, variance, average)
-    return variance, unit
+    return variance, unit if prior.calibration is None else jnp.where(prior.unit > 0, unit, jnp.inf)
+
+
+@jax.jit
+def _stds(state: FilterState) -> Array:
+    form, unit = state.covariance, _scales(state)[1]
+    if not may_be_diffuse(state.prior, form):
+        return unit * root_or_zero(jnp.asarray(form.variances(), unit.dtype))
+    unknown = form.undetermined_parameters() | jnp.isinf(unit)
+    return jnp.where(unknown, jnp.inf, jnp.where(unknown, 0, unit) * form.stds())
 
 
 def _units(state: FilterState, params: PyTree) -> tuple[Layout, Array]:
-    return Layout(params, state.mean), _scales(state, params)[1]
+    return Layout(params, state.mean), _scales(state)[1]
 
 
 @functools.partial(jax.jit, static_argnames="model")
 @jax.default_matmul_precision("highest")
-def _predict(belief: Posterior, model: Model, inputs: PyTree) -> Prediction:
-    state, likelihood = belief._state, belief._state.likelihood
-    layout, (variance, unit) = Layout(belief.mean, state.mean), _scales(state, belief.mean)
+def _predict(
+    belief: Posterior, model: Model, inputs: PyTree, elapsed: Array, weights: Array | None
+) -> Prediction:
+    state, likelihood = belief._state, belief._state.likelihood.unpack()
+    layout, (variance, unit) = Layout(belief.mean, state.mean), _scales(state)
     inputs = with_float_inputs(model, belief.mean, inputs)
     first = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), inputs)
     output = jax.eval_shape(lambda row: model(belief.mean, row), first)
@@ -152,24 +180,46 @@ def _predict(belief: Posterior, model: Model, inputs: PyTree) -> Prediction:
     unknown, flat = jnp.isinf(unit), layout.current()
     linearise = row_jacobian(model, first, output.size, layout, "auto")
 
-    def predict_row(row: PyTree) -> Prediction:
+    if weights is None:
+        weights = noise.mean_weight(state) if isinstance(likelihood, Gaussian) else 1
+    per_row = (
+        jnp.broadcast_to(jnp.asarray(a, flat.dtype), row_count(inputs)) for a in (elapsed, weights)
+    )
+    process_var, forgetting = state.dynamics[:2]
+
+    def predict_row(item: tuple[PyTree, Array, Array]) -> Prediction:
+        row, elapsed, weight = item
         value, jacobian = linearise(flat, row)
         whitened = state.covariance.whiten(jacobian * jnp.where(unknown, 0, unit)[None])
+        if forgetting is not None:
+            whitened *= forgetting ** (-elapsed / 2)
+        if process_var is not None:
+            whitened = jnp.concatenate(
+                [whitened, jacobian * root_or_zero(process_var * elapsed)[None]], axis=1
+            )
         if isinstance(likelihood, Gaussian):
             mean, own = value, jnp.broadcast_to(variance, output.shape).ravel()
             doubt = jnp.sum(whitened**2, axis=1)
         elif likelihood.has_classes:
-            groups = whitened.reshape(-1, output.shape[-1], layout.size)
+            groups = whitened.reshape(-1, output.shape[-1], whitened.shape[1])
             joint = groups @ groups.transpose(0, 2, 1)
             mean, doubt, own = jax.vmap(likelihood.predictive)(
                 value.reshape(len(groups), -1), joint
             )
         else:
             mean, doubt, own = jax.vmap(likelihood.predictive)(value, jnp.sum(whitened**2, axis=1))
-        if isinstance(likelihood, Gaussian) and state.prior.calibration is not None:
-            doubt = jnp.where(jnp.any((jacobian != 0) & unknown[None], axis=1), jnp.inf, doubt)
-        fields = mean, root_or_zero(doubt + own), root_or_zero(doubt)
+        if state.prior.calibration is not None and not likelihood.has_classes:
+            undetermined = jnp.any((jacobian != 0) & unknown[None], axis=1)
+            if state.covariance.exact:
+                scaled = jacobian * state.prior.unit[None]
+                undetermined |= rarely(
+                    jnp.any(state.covariance.free),
+                    lambda: state.covariance.undetermined(scaled),
+                    lambda: undetermined,
+                )
+            doubt = jnp.where(undetermined, jnp.inf, doubt)
+        fields = mean, root_or_zero(doubt + own / weight), root_or_zero(doubt)
         return Prediction(*(field.reshape(output.shape) for field in fields))
 
     rows = max(1, _PREDICT_ENTRIES // (max(layout.size, 64) * output.size))
-    return lax.map(predict_row, inputs, batch_size=rows)
+    return lax.map(predict_row, (inputs, *per_row), batch_size=rows)

@@ -1,99 +1,66 @@
 """What a filter carries from step to step. Plain named tuples of arrays, for any checkpointer."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax import Array
 
-from ipmfilter.covariance.full import Full
-from ipmfilter.layout import PyTree
-from ipmfilter.likelihoods import Likelihood
+from ipmfilter.model.layout import Layout, PyTree
+from ipmfilter.model.likelihoods import Packed
 
+if TYPE_CHECKING:
+    from ipmfilter.parts.dynamics import Dynamics
+    from ipmfilter.parts.epochs import Epoch
+    from ipmfilter.parts.first_batch import FirstBatch
+    from ipmfilter.parts.noise import Noise
+    from ipmfilter.parts.penalty import Held
+    from ipmfilter.parts.prior import Prior
+    from ipmfilter.parts.robustness import Robustness
 
-class Prior(NamedTuple):
-    """The prior, and the units in which the covariance form measures the parameters."""
-
-    origin: Array  # (d,): θ₀
-    unit: Array  # (d,): V = diag(unit) form diag(unit); zero until a feature is first seen
-    precision: Array  # (d,): the prior's precision, in those units
-    held: Array  # (d,): how much of it the form holds, before `faded`
-    faded: Array  # what forgetting has left of the prior
-    dense: Full | None  # `prior_cov`
-    calibration: "Calibration | None"
-
-
-class Calibration(NamedTuple):
-    """What a default prior is scaled from."""
-
-    magnitude: Array  # (d,): the typical size of each parameter's leaf at the start
-    reach: Array  # (d,): the largest |h| of the first rows
-    scale: Array  # the size of their targets
-    rows: Array  # how many rows these cover
-    slack: Array  # epochs aim at this many times the likeliest prior variance; 0 leaves it
-
-
-class Noise(NamedTuple):
-    """λ, and the sums that it is learned from: one slot an output."""
-
-    variance: Array  # what rows are weighted by; zero until known
-    totals: Array | None  # (2, slots): squared errors and degrees of freedom
-    remainder: Array | None  # what rounding dropped from the totals
-    feeds: Array | None  # (slots, d): which outputs each parameter has moved
-
-
-class Surrogate(NamedTuple):
-    """The quadratic that stands for the penalty inside the filter."""
-
-    curvature: Array  # (d,) or (d, d)
-    slope: Array  # (d,), at the prior's origin
-
-
-class Epoch(NamedTuple):
-    """Where a run of several passes stands."""
-
-    number: Array
-    start: Array  # `rows` when this pass began
-    end: Array  # rows before this count were seen in an earlier pass
-    share: Array  # the weight of such a row
-    anchor: "Anchor | None"
-
-
-class Anchor(NamedTuple):
-    """Where a pass of a generalised linear model may expand the likelihood of all its rows."""
-
-    point: Array  # (d,): θ when this pass began
-    doubt: Array  # (2,): this pass's sum of hᵀVh, and its terms; zero unless the model is affine
-    is_used: Array
+#: Raise it with any change to the fields below or to their meaning, and extend `migrate`.
+FORMAT = 2
 
 
 class FilterState(NamedTuple):
     """The state of `ipm`, `kalman` and `ekf`. Read θ and V from it with `posterior`.
 
     Attributes:
+        format: the number of this layout. `migrate` opens the earlier ones.
         mean: θ, like the parameters, in at least float32, with None for frozen leaves.
         covariance: V, in units of `prior.unit`.
         steps: calls of `update`.
         rows: rows passed.
+        observations: targets learned from.
         skipped: rows left out because something in them was not finite, or not a valid target.
         outliers: observations left out by `outlier_threshold`.
+        restarts: how often a run of outliers was taken for a lasting change.
         last_log_evidence: the latest step's share of the log evidence.
     """
 
+    format: Array
     mean: PyTree
     covariance: Any
-    prior: Prior
-    noise: Noise
-    likelihood: Likelihood
-    energy: Array | None  # (d,): the diagonal of the information that forgetting has left
-    surrogate: Surrogate | None
+    likelihood: Packed
+    prior: "Prior"
+    held: "Held | None"
+    noise: "Noise"
+    dynamics: "Dynamics"
+    robustness: "Robustness | None"
+    epoch: "Epoch"
+    first_batch: "FirstBatch | None"
+    information: Array | None  # see `parts.start`
+    opposed: Array | None  # see `parts.separation`
+    loss_range: Array  # see `parts.loss`
     steps: Array
     rows: Array
+    observations: Array
     skipped: Array
     outliers: Array
-    support: Array  # observations accepted less those rejected, under `outlier_threshold`
-    epoch: Epoch
+    restarts: Array
+    status: Array  # the flags of a batch solution, until other rows come
     last_log_evidence: Array
+    predictions: Array | None = None  # room that `fit` lends to a wrapped filter for one step
 
 
 def _is_filter(node: Any) -> bool:
@@ -113,6 +80,12 @@ def only_filter_state(state: PyTree) -> FilterState:
             "Other optimizers have no posterior. With several filters, pass one's own state."
         )
     return found[0]
+
+
+def flat_filter_state(state: PyTree, params: PyTree) -> FilterState:
+    """The one filter's state, with θ flat as the step and its parts take it."""
+    found = only_filter_state(state)
+    return found._replace(mean=Layout(params, found.mean).current())
 
 
 def map_filter_states(function: Callable[[FilterState], FilterState], state: PyTree) -> PyTree:

@@ -49,7 +49,15 @@ WRONG = {
     "gradient_filter": lambda: update(ekf(), THETA),
     "needs `params`": lambda: update(ekf(), params=None, **EXACT),
     "come with `target`": lambda: update(ekf(), predict_fn=jnp.sum),
-    "square root": lambda: update(ekf(), THETA, value=-1.0),
+    "rare class": lambda: ekf(likelihood=ipmfilter.bernoulli(), outlier_threshold=4),
+    "use migrate": lambda: kalman().update(None, {"mean": THETA}, THETA, **EXACT),
+    "needs a filter": lambda: ipmfilter.solve(optax.adam(0.1), jnp.dot, THETA, TOY_X, TOY_Y),
+    "no batch answer": lambda: ipmfilter.solve(
+        kalman(process_var=1.0), jnp.dot, THETA, TOY_X, TOY_Y
+    ),
+    "elapsed.*not negative": lambda: ipmfilter.posterior(*toy_fit()[1::-1]).predict(
+        jnp.dot, TOY_X, elapsed=-1
+    ),
     "relinearises": lambda: update(ekf(iterations=3), THETA, value=1.0),
     "state was made for": lambda: update(ekf(), params=jnp.zeros(3), **EXACT),
     r"\(3, 2\).*\(3,\)": lambda: update(ekf(), predict_fn=lambda p: TOY_X * p[None], target=TOY_Y),

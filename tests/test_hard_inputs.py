@@ -159,7 +159,8 @@ def test_a_long_history_does_not_lock_out_a_change_under_forgetting():
     x, y = regression(6000, 3, noise=0.01)
     x[:2000], y[:2000] = 0, 0
     y[5000:] *= -1
-    theta, _ = by_fit(kalman(noise_var=1e-4, forgetting=0.99, outlier_threshold=4), x, y)
+    with pytest.warns(RuntimeWarning, match="restarted"):
+        theta, _ = by_fit(kalman(noise_var=1e-4, forgetting=0.99, outlier_threshold=4), x, y)
     assert_allclose(theta, np.linalg.lstsq(x[5000:], y[5000:])[0], atol=0.01)
 
 

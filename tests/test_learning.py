@@ -43,7 +43,8 @@ def test_a_given_prior_stays_absolute_while_noise_is_learned(unit):
 
 
 def test_too_few_rows_leave_the_error_bars_infinite():
-    theta, state = by_fit(kalman(noise_var=1.0), [[2.0, 0]], [4.0])
+    with pytest.warns(RuntimeWarning, match="does not determine"):
+        theta, state = by_fit(kalman(noise_var=1.0), [[2.0, 0]], [4.0])
     assert_allclose(posterior(state, theta).std(), [0.5, np.inf], rtol=1e-5)
 
 

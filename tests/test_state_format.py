@@ -1,15 +1,19 @@
-"""States saved by version 0.1.0 still open, and still mean the same.
+"""States saved in format 1 still open, and still mean the same.
 
-`python -m tests.test_state_format` saves those that have no file yet. Never replace one.
+Never replace a file in `states/`. `posteriors.npz` holds what the version that wrote them read
+from each.
 """
 
-import jax
+import chex
 import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
+from flax import serialization, traverse_util
 
 import ipmfilter
-from ipmfilter import ekf
+from ipmfilter import ekf, migrate, posterior
 from tests.support import ROOT, by_fit, regression, tanh_model
 
 FOLDER = ROOT / "tests" / "states"
@@ -39,27 +43,53 @@ def learn(name, seed, start=None, state=None):
     )
 
 
-def named_leaves(state):
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+def released(name):
+    """The saved state as a nested dict, its parameters, and where they were 20 rows later."""
+    saved = dict(np.load(FOLDER / f"{name}.npz"))
+    params, later = saved.pop("params"), saved.pop("params_after_resuming")
+    paths = {
+        tuple(path.replace("[", ".").replace("]", "").split(".")[1:]): leaf
+        for path, leaf in saved.items()
+    }
+    return traverse_util.unflatten_dict(paths), params, later
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_released_state_opens_whole_and_resumes(name):
-    saved = dict(np.load(FOLDER / f"{name}.npz"))
-    params, expected = saved.pop("params"), saved.pop("params_after_resuming")
-    blank = OPTIMIZERS[name].init(jnp.zeros(4))
-    describe = lambda leaves: {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()}
-    assert describe(saved) == describe(named_leaves(blank))
-    state = jax.tree.structure(blank).unflatten([saved[path] for path in named_leaves(blank)])
-    np.testing.assert_allclose(learn(name, 1, params, state)[0], expected, atol=1e-3)
+def test_a_released_state_opens_to_the_same_posterior_and_resumes(name):
+    saved, params, later = released(name)
+    state = migrate(saved, OPTIMIZERS[name], params)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, OPTIMIZERS[name].init(params))
+    assert (state.steps, state.skipped) == (saved["steps"], saved["skipped"])
+    expected = np.load(FOLDER / "posteriors.npz")
+    if name in expected:
+        post = posterior(state, params)
+        np.testing.assert_allclose(post.covariance(), expected[name], rtol=1e-4, atol=1e-7)
+        np.testing.assert_allclose(post.noise_var, expected[f"{name}_noise_var"], rtol=1e-4)
+    np.testing.assert_allclose(learn(name, 1, params, state)[0], later, atol=1e-3)
 
 
-if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name in OPTIMIZERS:
-        if not (FOLDER / f"{name}.npz").exists():
-            params, state = learn(name, 0)
-            after = learn(name, 1, params, state)[0]
-            np.savez_compressed(
-                FOLDER / name, params=params, params_after_resuming=after, **named_leaves(state)
-            )
+@pytest.mark.parametrize("library", ["orbax", "flax"])
+def test_migrate_reads_what_checkpointers_return_in_either_format(library, tmp_path):
+    def round_trip(tree, name):
+        if library == "flax":
+            return serialization.msgpack_restore(serialization.to_bytes(tree))
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / name, tree)
+            checkpointer.wait_until_finished()
+            return checkpointer.restore(tmp_path / name)
+
+    bare, (saved, params, _) = OPTIMIZERS["ekf_blocks"], released("ekf_blocks")
+    chained, trace = optax.chain(bare, optax.trace(0.5)), optax.TraceState(jnp.arange(4.0))
+    state = migrate(round_trip((saved, trace), "old"), chained, params)
+    chex.assert_trees_all_equal(state, (migrate(saved, bare, params), trace))
+    chex.assert_trees_all_equal(migrate(round_trip(state, "new"), chained, params), state)
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    saved, params, _ = released("kalman")
+    with pytest.raises(ValueError, match="shape.*mean"):
+        migrate(saved, OPTIMIZERS["kalman"], params[:3])
+    with pytest.raises(ValueError, match="no entry"):
+        migrate({"state": saved}, OPTIMIZERS["kalman"], params)
+    with pytest.raises(ValueError, match="upgrade"):
+        migrate({**saved, "format": 99}, OPTIMIZERS["kalman"], params)

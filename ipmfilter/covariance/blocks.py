@@ -10,16 +10,17 @@ from jax import Array
 
 from ipmfilter.checks import require_count
 from ipmfilter.control import vecmat
-from ipmfilter.covariance import gram
 from ipmfilter.covariance.form import Covariance, Form
 from ipmfilter.covariance.full import Full, full
-from ipmfilter.covariance.rows import Rows, Seen
+from ipmfilter.kernels import gram
+from ipmfilter.kernels.observations import Innovations, Observations
 
 
 class Blocks(NamedTuple):
     """Consecutive runs of equal blocks, each run of shape (blocks, size, size)."""
 
     roots: tuple[Array, ...]
+    exact, learns = False, True
 
     def _split(self, vectors: Array) -> list[Array]:
         """(..., d) as one (blocks, ..., size) array a run."""
@@ -61,7 +62,7 @@ class Blocks(NamedTuple):
     def add_precision(self, precision: Array) -> "Blocks":
         return self._updated(Full.add_precision, precision)
 
-    def absorb(self, rows: Rows) -> tuple["Blocks", Array, Seen]:
+    def condition(self, rows: Observations) -> tuple["Blocks", Array, Innovations]:
         whitened = self.whiten(rows.jacobian.reshape(rows.weight.size, -1))
         block = gram.factor_block(gram.gram(whitened), rows)
 

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from ipmfilter.control import vecmat
-from ipmfilter.covariance import gram
 from ipmfilter.covariance.form import Covariance
-from ipmfilter.covariance.rows import Rows, Seen
+from ipmfilter.kernels import gram
+from ipmfilter.kernels.observations import Innovations, Observations
 
 
 class Diagonal(NamedTuple):
     """V = diag(variance)."""
 
     variance: Array
+    exact, learns = False, True
 
     def whiten(self, vectors: Array) -> Array:
         return vectors * jnp.broadcast_to(jnp.sqrt(self.variance), vectors.shape)
@@ -36,7 +37,7 @@ class Diagonal(NamedTuple):
     def add_precision(self, precision: Array) -> "Diagonal":
         return Diagonal(self.variance / (1 + precision * self.variance))
 
-    def absorb(self, rows: Rows) -> tuple["Diagonal", Array, Seen]:
+    def condition(self, rows: Observations) -> tuple["Diagonal", Array, Innovations]:
         jacobian = rows.jacobian.reshape(-1, len(self.variance))
         block = gram.factor_block(jnp.inner(jacobian * self.variance[None], jacobian), rows)
         explained = self.variance * jnp.sum(gram.product(block.decorrelate, jacobian) ** 2, axis=0)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 from jax import Array
 
-from ipmfilter.covariance.rows import Rows, Seen
+from ipmfilter.kernels.observations import Innovations, Observations
 
 
 class Form(Protocol):
@@ -14,6 +14,11 @@ class Form(Protocol):
 
     Parameters are measured in prior standard deviations, so every form starts at V = I.
     """
+
+    #: Whether it holds all of V, so that the filter of a linear model is exact.
+    exact: bool
+    #: Whether V changes with the data.
+    learns: bool
 
     def whiten(self, vectors: Array) -> Array:
         """Fh for each h along the last axis."""
@@ -24,8 +29,8 @@ class Form(Protocol):
     def variances(self) -> Array:
         """The diagonal of V."""
 
-    def absorb(self, rows: Rows) -> tuple[Self, Array, Seen]:
-        """Conditions on the rows. Returns the new form and the shift of the mean."""
+    def condition(self, rows: Observations) -> tuple[Self, Array, Innovations]:
+        """The measurement update. Returns the new form and the shift of the mean."""
 
     def inflate(self, factor: Array) -> Self:
         """V times a number, or with each parameter's variance times its own factor."""
@@ -40,6 +45,14 @@ class Form(Protocol):
 def times(form: Form, vector: Array) -> Array:
     """V times a vector."""
     return form.colour(form.whiten(vector))
+
+
+def pseudo_observe(form: Any, amplitude: Array, offset: Array) -> tuple[Any, Array]:
+    """Observes each offset to be zero, with precision amplitude². Returns the new offsets too."""
+    if form.exact:
+        return form.pseudo_observe(amplitude, offset)
+    form = form.add_precision(amplitude**2)
+    return form, offset - times(form, amplitude**2 * offset)
 
 
 class Covariance(abc.ABC):

@@ -7,27 +7,24 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import matvec, root_or_zero, scan_where_positive, vecmat
-from ipmfilter.covariance import gram, lanes
+from ipmfilter.control import matvec, scan_where_positive, vecmat
 from ipmfilter.covariance.form import Covariance
-from ipmfilter.covariance.reflection import absorb_in_turn, reflect
-from ipmfilter.covariance.roots import Deferred, Eager, Root
-from ipmfilter.covariance.rows import Rows, Seen
+from ipmfilter.kernels import gram, lanes, reflection
+from ipmfilter.kernels.observations import Attempt, Innovations, Observations
+from ipmfilter.kernels.roots import Eager, Root
 
 # Bounds on hᵀVh / λ, and on how much of it the block's earlier rows may cancel.
 _LARGEST_BLOCK_GAIN = 1e4
 _LARGEST_CANCELLATION = 300.0
 _LANES_UP_TO = 20
 _REPACKED_BELOW = 128
-DEFERRED_FROM = 256
-
-_Pinned = tuple[Array, Array]  # the root and the offsets
 
 
 class Full(NamedTuple):
     """V = rootᵀ root."""
 
     root: Array
+    exact, learns = True, True
 
     def whiten(self, vectors: Array) -> Array:
         if vectors.size == len(self.root):
@@ -46,54 +43,45 @@ class Full(NamedTuple):
     def inflate(self, factor: Array) -> "Full":
         return Full(self.root * jnp.broadcast_to(jnp.sqrt(factor), self.root.shape))
 
-    def absorb(self, rows: Rows) -> tuple["Full", Array, Seen]:
-        growth = rows.growth()
-        if rows.weight.size > 4 and len(self.root) >= DEFERRED_FROM:
-            waiting = Deferred.open(self.root, rows.weight.size)
-            waiting, shift, seen = absorb_in_turn(waiting, rows, growth)
-            return Full(waiting.close()).inflate(growth[-1]), shift, seen
-        (root,), shift, seen = absorb_in_turn(Eager(self.root), rows, growth)
-        return Full(root).inflate(growth[-1]), shift, seen
+    def condition(self, row: Observations) -> tuple["Full", Array, Innovations]:
+        """Takes a single row. Blocks go to `block_kernels`."""
+        growth = row.growth()[0]
+        (root,), shift, seen = reflection.condition(Eager(self.root), row, growth)
+        return Full(root).inflate(growth), shift, seen
 
-    def shortcut(self, rows: Rows) -> tuple[Array, Callable[[], tuple["Full", Array, Seen]]]:
-        """Whether matrix products would match `absorb` on these rows, and how to finish them."""
+    def block_kernels(self) -> list[Callable[[Observations], Attempt]]:
+        whiten = lambda rows: self.whiten(rows.jacobian.reshape(rows.weight.size, -1))
+        return [lambda rows: self.attempt(rows, whiten(rows))]
+
+    def attempt(self, rows: Observations, whitened: Array, idle: Array | None = None) -> Attempt:
+        """A block by matrix products. The root's `idle` rows see nothing, and stay as they are."""
         count, outputs, dimension = rows.jacobian.shape
-        whitened = self.whiten(rows.jacobian.reshape(-1, dimension))
+
+        def keeping_idle(root: Array) -> Full:
+            return Full(root if idle is None else jnp.where(idle[:, None], self.root, root))
+
         if uses_lanes(dimension, outputs) and count > 2 * lanes.LANE_LENGTH:
-            ran = lanes.run_lanes(whitened, rows)
-            seen, sound = ran.seen, ran.sound
+            ran = lanes.run_lanes(whitened, rows, idle)
+            turned = lambda: keeping_idle(jnp.linalg.cholesky(ran.covariance).T @ self.root)
+            return Attempt(ran.sound, ran.seen, lambda: (turned(), self.colour(ran.shift)))
 
-            def finish() -> tuple[Full, Array, Seen]:
-                root = jnp.linalg.cholesky(ran.covariance).T @ self.root
-                return Full(root), self.colour(ran.shift), seen
-        else:
-            block = gram.factor_block(gram.gram(whitened), rows, largest_gain=_LARGEST_BLOCK_GAIN)
-            seen, pivots = block.seen, jnp.diag(block.lower) ** 2
-            sound = jnp.all(jnp.diag(block.innovations) <= _LARGEST_CANCELLATION * pivots)
+        block = gram.factor_block(gram.gram(whitened), rows, largest_gain=_LARGEST_BLOCK_GAIN)
+        pivots = jnp.diag(block.lower) ** 2
 
-            def finish() -> tuple[Full, Array, Seen]:
-                spread = self.colour(whitened)
-                downdate = block.downdate(jnp.eye(len(pivots), dtype=pivots.dtype))
-                root = gram.subtract_product(self.root, whitened, downdate @ spread)
-                shift = vecmat(block.coefficients, spread)
-                return Full(root).inflate(rows.growth()[-1]), shift, seen
+        def finish() -> tuple[Full, Array]:
+            coloured = self.colour(whitened)
+            downdate = block.downdate(jnp.eye(len(pivots), dtype=pivots.dtype))
+            form = Full(gram.subtract_product(self.root, whitened, downdate @ coloured))
+            if rows.decay is not None:
+                form = keeping_idle(form.inflate(rows.growth()[-1]).root)
+            return form, vecmat(block.coefficients, coloured)
 
-        # Both guess the outliers beforehand, and the block leaves out rows of high gain.
-        guessed_right = seen.weight == rows.kept_weight(seen.innovation, seen.variance)
-        return sound & jnp.all(guessed_right), finish
+        sound = jnp.all(jnp.diag(block.innovations) <= _LARGEST_CANCELLATION * pivots)
+        return Attempt(sound, block.seen, finish)
 
-    def absorb_by_qr(self, rows: Rows, weight: Array) -> tuple["Full", Array]:
-        """The form and shift after many rows, whose order then cannot cost digits.
-
-        Row by row, a wide prior passes through nearly singular states on the way.
-        """
-        dimension = len(self.root)
-        amplitude = root_or_zero(weight).ravel()
-        whitened = self.whiten(rows.jacobian.reshape(-1, dimension)) * amplitude[:, None]
-        identity = jnp.eye(dimension, dtype=amplitude.dtype)
-        basis, upper = jnp.linalg.qr(jnp.concatenate([whitened, identity]))
-        learned = Full(gram.solve_lower(upper.T, self.root))
-        return learned, learned.colour((amplitude * rows.residual.ravel()) @ basis[:-dimension])
+    def information_root(self) -> Array:
+        """G such that V⁻¹ = GᵀG."""
+        return jnp.linalg.inv(self.root).T
 
     def add_variance(self, variance: Array) -> "Full":
         stacked = jnp.concatenate([self.root, jnp.diag(_root_with_gradient(variance))])
@@ -112,25 +100,22 @@ class Full(NamedTuple):
         )
         return Full(gram.solve_lower(gram.cholesky(total), self.root))
 
-    def pin(self, amplitude: Array, offset: Array) -> tuple["Full", Array, Array]:
-        """Observes offset_j = 0 with precision amplitude_j², at O(d²) for each that is not zero.
+    def pseudo_observe(self, amplitude: Array, offset: Array) -> tuple["Full", Array]:
+        """O(d²) for each amplitude that is not zero, and exact however large it is."""
+        places = jnp.arange(len(offset))
 
-        Returns the new form, the new offsets, and each squared standardised innovation.
-        Pinned entries are written directly, so they stay exact at any amplitude.
-        """
-        size = len(offset)
-
-        def observe(belief: _Pinned, index: Array, weight: Array) -> tuple[_Pinned, Array]:
+        def observe(
+            belief: tuple[Array, Array], index: Array, weight: Array
+        ) -> tuple[Array, Array]:
             root, offset = belief
             column, away = root[:, index], offset[index]
-            spread = 1 + weight * jnp.sum(column**2)
-            (turned,), gain, pivot = reflect(Eager(root), column, weight)
-            column = jnp.where((jnp.arange(size) == pivot) | (weight == 0), turned[:, index], 0)
-            moved = (offset - gain * away).at[index].set(away / spread)
-            return (turned.at[:, index].set(column), moved), weight / spread * away**2
+            (turned,), gain, pivot = reflection.reflect(Eager(root), column, weight)
+            moved = (offset - gain * away).at[index].set(away / (1 + weight * jnp.sum(column**2)))
+            column = jnp.where((places == pivot) | (weight == 0), turned[:, index], 0)
+            return turned.at[:, index].set(column), moved
 
-        (root, offset), costs = scan_where_positive(observe, (self.root, offset), amplitude**2)
-        return Full(root), offset, costs
+        root, offset = scan_where_positive(observe, (self.root, offset), amplitude**2)
+        return Full(root), offset
 
 
 class Streaming(NamedTuple):
@@ -138,11 +123,15 @@ class Streaming(NamedTuple):
 
     waiting: Root
     growth: Array
+    exact, learns = True, True
 
-    def absorb(self, rows: Rows) -> tuple["Streaming", Array, Seen]:
-        growth = self.growth * rows.growth()
-        waiting, shift, seen = absorb_in_turn(self.waiting, rows, growth)
-        return Streaming(waiting, growth[-1]), shift, seen
+    def whiten(self, vectors: Array) -> Array:
+        return self.close().whiten(vectors)
+
+    def condition(self, row: Observations) -> tuple["Streaming", Array, Innovations]:
+        growth = self.growth * row.growth()[0]
+        waiting, shift, seen = reflection.condition(self.waiting, row, growth)
+        return Streaming(waiting, growth), shift, seen
 
     def close(self) -> Full:
         return Full(self.waiting.close()).inflate(self.growth)
@@ -157,7 +146,7 @@ def uses_lanes(dimension: int, outputs: int) -> bool:
 
 
 def block_rows(dimension: int, outputs: int) -> int:
-    """How many rows `shortcut` takes at its best."""
+    """How many rows `attempt` takes at its best."""
     if uses_lanes(dimension, outputs):
         return 64 * lanes.LANE_LENGTH
     observations = 32 if dimension < 384 else 64 if dimension < 1536 else 128

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ipmfilter.checks import require_count
-from ipmfilter.covariance import gram
 from ipmfilter.covariance.form import Covariance, Form
 from ipmfilter.covariance.full import full
-from ipmfilter.covariance.rows import Rows, Seen
+from ipmfilter.kernels import gram
+from ipmfilter.kernels.observations import Innovations, Observations
 
 T = TypeVar("T")
 _CACHED_ENTRIES = 2**15
@@ -23,6 +23,7 @@ class LowRank(NamedTuple):
 
     diagonal: Array  # (d,)
     factor: Array  # (rank, d)
+    exact, learns = False, True
 
     def _root(self) -> tuple[Array, Array, Array]:
         """s, U and M of the root F = (I - Uᵀ M U) diag(s)."""
@@ -63,7 +64,7 @@ class LowRank(NamedTuple):
         lower = _lower_root((self.factor * (variance * kept)[None]) @ self.factor.T)
         return LowRank(self.diagonal * kept, gram.solve_lower(lower, self.factor * kept[None]))
 
-    def absorb(self, rows: Rows) -> tuple["LowRank", Array, Seen]:
+    def condition(self, rows: Observations) -> tuple["LowRank", Array, Innovations]:
         # One Gram matrix serves the gain and the cut, so the long vectors are read few times.
         rank, dimension = self.factor.shape
         jacobian = rows.jacobian.reshape(-1, dimension)

@@ -10,7 +10,7 @@ from ipmfilter.checks import optional_module
 from ipmfilter.experiments.networks import init_network, network
 from ipmfilter.experiments.reproduce import new_figure
 from ipmfilter.loops.fitting import fit
-from ipmfilter.optimizers import ekf
+from ipmfilter.optimizers.filters import ekf
 from ipmfilter.readout import posterior
 
 _ADAM_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 
 from ipmfilter.loops.fitting import fit
-from ipmfilter.optimizers import ekf, ipm
-from ipmfilter.stochastic_gradient import sgd
+from ipmfilter.optimizers.filters import ekf, ipm
+from ipmfilter.optimizers.stochastic_gradient import sgd
 from ipmfilter.sweeps.result import SweepResult
 from ipmfilter.sweeps.run import sweep
 

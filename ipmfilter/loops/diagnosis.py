@@ -1,81 +1,149 @@
-"""What an eager `fit` warns of."""
-
-import functools
-import warnings
-from typing import Any
+"""Whether a run's result is an answer: the checks behind `result.status`."""
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from ipmfilter.adapter import batch_data
-from ipmfilter.control import divide, is_traced
-from ipmfilter.covariance.fixed import ridge
-from ipmfilter.covariance.full import Full
-from ipmfilter.layout import Layout, PyTree
-from ipmfilter.linearise import Batch, Model, from_rows, with_float_inputs
-from ipmfilter.loops.scan import FitResult
-from ipmfilter.options import Options
-from ipmfilter.weigh import least_squares_rows
+from ipmfilter.batch.objective import Objective
+from ipmfilter.batch.search import is_separated, search
+from ipmfilter.control import divide, norm, rarely, root_or_zero, squared_norm
+from ipmfilter.covariance.full import full
+from ipmfilter.kernels import gram
+from ipmfilter.model.layout import Layout, PyTree
+from ipmfilter.model.likelihoods import Gaussian
+from ipmfilter.model.linearise import Batch, Problem, from_batch, is_affine
+from ipmfilter.model.rows import screened_rows
+from ipmfilter.options import checked_options
+from ipmfilter.parts import noise, separation, solver
+from ipmfilter.parts.prior import may_be_diffuse
+from ipmfilter.plan import is_network, make_plan
+from ipmfilter.state import FilterState, filter_states, flat_filter_state
+from ipmfilter.status import Status
 
-# Models up to this size are taken for curves, whose parameters and error bars are read.
-_CURVE_PARAMETERS = 12
-_SAMPLE_ROWS = 2048
-# The share of the squared error that a better fit may still remove.
+SAMPLE_ROWS = 2048
+# Rounding moves the mean by about ε times the condition number, in standard deviations.
+_LARGEST_ROUNDING = 5e-3
+# The share of a curve's squared error that a better fit may still remove.
 _TOLERATED = 0.5
+_UNSURE, _SEARCH_STEPS = 0.3, 100  # a logit's variance; and steps to tell whether it is bounded
 
 
-def warn_of_skipped(skipped: Array) -> None:
-    if not is_traced(skipped) and (count := int(skipped)):
-        warnings.warn(
-            f"Skipped {count} row{'s' * (count > 1)} whose inputs, target, prediction or "
-            "Jacobian were not finite. `result.skipped` holds the count.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-def warn_of_misfit(options: Options, model: Model, result: FitResult, arrays: Any) -> None:
-    """Rows in sorted order can lead a filter astray on a curve, with error bars too narrow."""
-    state, count = result.state, len(arrays[1])
-    asked_for_more = options.has_prior or options.penalty or options.outlier_threshold is not None
-    if options.name != "ekf" or asked_for_more or not (options.learns_noise and options.is_static):
-        return
-    if not isinstance(state.covariance, Full) or is_traced(result):
-        return
-    size = len(state.prior.unit)
-    if size > _CURVE_PARAMETERS or count < 4 * size + 8:
-        return
-    sample = jax.tree.map(lambda leaf: leaf[:: -(-count // _SAMPLE_ROWS)], arrays)
-    share = float(_removable_share(options, model, result.params, state.mean, sample))
-    if share > _TOLERATED:
-        warnings.warn(
-            f"The fit has not converged: a further step promises to remove {share:.0%} of the "
-            "squared error, so do not trust its error bars. For a curve fit use "
-            "ekf(iterations=100) with batch_size=len(y). Or pass `key` and more `epochs`.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-@functools.partial(jax.jit, static_argnames="model")
 @jax.default_matmul_precision("highest")
-def _removable_share(
-    options: Options, model: Model, params: PyTree, mean: PyTree, arrays: Any
+def status_of(
+    params: PyTree,
+    state: PyTree,
+    earlier: PyTree,
+    data: Batch | None,
+    skipped: Array,
+    is_whole: bool = True,
 ) -> Array:
-    """What one Gauss-Newton step promises, over the squared error and a margin for exact data."""
-    layout, (x, y, weights) = Layout(params, mean), arrays
-    batch = Batch(model, with_float_inputs(model, params, x), y, weights)
-    inputs, data = batch_data(batch, layout.dtype)
-    likelihood = options.likelihood
-    problem = from_rows(model, inputs, data, y.shape[1:], layout, likelihood, options.jacobian)
-    rows, observed, _ = least_squares_rows(problem.linearise(layout.current()), data)
+    """`earlier` is the state that the run resumed. `data` is its rows, or a sample of them."""
+    status = Status.SKIPPED_ROWS.where(skipped > 0)
+    if len(filter_states(state)) != 1:
+        return status
+    own = flat_filter_state(state, params)
+    restarts = 0 if earlier is None else filter_states(earlier)[0].restarts
+    status |= own.status | Status.RESTARTED.where(own.restarts > restarts)
+    form = own.covariance
+    if may_be_diffuse(own.prior, form):
+        few = own.observations < len(form.free)
+        status |= Status.UNDETERMINED.where(jnp.any(form.free) & few)
+        condition = jnp.max(form.stds() * form.norms)
+        status |= Status.ILL_CONDITIONED.where(
+            condition * jnp.finfo(condition.dtype).eps > _LARGEST_ROUNDING
+        )
+    if own.opposed is not None:
+        status |= Status.SEPARATED.where(separation.by_one_parameter(own.opposed))
+    return status if data is None else status | _against_data(params, state, data, is_whole, status)
 
-    amplitude = jnp.sqrt(rows.weight)
-    matrix = (rows.jacobian * amplitude[..., None]).reshape(-1, layout.size)
-    matrix = 1e3 * divide(matrix, jnp.linalg.norm(matrix, axis=0, keepdims=True))
-    residual = (rows.residual * amplitude).ravel()
-    removable = jnp.sum((matrix @ ridge(matrix, residual)) ** 2)
-    target = jnp.where(observed, data.target, 0) * amplitude
-    margin = 1e-4 * jnp.var(target) * target.size + 1e-10 * jnp.sum(target**2)
-    return jnp.where(margin > 0, divide(removable, jnp.sum(residual**2) + margin), 0)
+
+def needs_data(params: PyTree, state: PyTree, data: Batch) -> bool:
+    """Whether this is a curve or a GLM with constant θ, whose result is checked against rows."""
+    found = filter_states(state)
+    if len(found) != 1 or not found[0].covariance.exact or jax.tree.leaves(found[0].dynamics):
+        return False
+    likelihood, layout = found[0].likelihood.unpack(), Layout(params, found[0].mean)
+    is_gaussian = isinstance(likelihood, Gaussian)
+    if is_network(layout) if is_gaussian else found[0].opposed is None or likelihood.has_classes:
+        return False
+    row = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), data.x)
+    return is_affine(lambda p: data.model(p, row), layout, range(len(layout.sizes))) != is_gaussian
+
+
+def _against_data(
+    params: PyTree, wrapped: PyTree, data: Batch, is_whole: bool, status: Array
+) -> Array | int:
+    """Rows in sorted order can lead a filter astray, with error bars that are too narrow."""
+    if not needs_data(params, wrapped, data):
+        return 0
+    state, layout = (
+        flat_filter_state(wrapped, params),
+        Layout(params, filter_states(wrapped)[0].mean),
+    )
+    problem = from_batch(data, layout, state.likelihood.unpack(), "auto")
+    is_glm, count = state.opposed is not None, len(data.y)
+    separated = _separated(state, problem, layout) if is_glm and is_whole else False
+    penalised = state.held is not None and state.held.curvature.ndim == 2
+    if penalised or state.robustness is not None or count < 4 * layout.size + 8:
+        return Status.SEPARATED.where(separated)
+
+    size = SAMPLE_ROWS if is_glm else min(max(128, count // 16), SAMPLE_ROWS)
+    stride = -(-count // size)
+    removable, squares, rows = _next_step(state, problem.take(lambda leaf: leaf[::stride]), stride)
+    # Sampling alone would let a step remove about d rows' worth of what is left.
+    tolerated = (5 * layout.size + 40) * (squares - removable) / (rows - layout.size)
+    tolerated = (
+        jnp.maximum(tolerated, 5 * layout.size + 40)
+        if is_glm
+        else jnp.minimum(tolerated, _TOLERATED * squares)
+    )
+    solved = False if state.first_batch is None else state.first_batch.rows > 0
+    judged = jnp.logical_not(separated | solved | (status & Status.SEPARATED > 0))
+    return Status.SEPARATED.where(separated) | Status.NOT_CONVERGED.where(
+        judged & (removable > tolerated)
+    )
+
+
+def _separated(state: FilterState, problem: Problem, layout: Layout) -> Array:
+    """Searches for the best fit, if some output is unsure enough that there may be none."""
+    options = checked_options("ekf", covariance=full(), likelihood=state.likelihood.unpack())
+    plan = make_plan(options, state.covariance, problem, layout)
+    objective = Objective(options, plan, state._replace(mean=0 * state.mean), problem, layout)
+
+    def visit(largest: Array, piece: Problem) -> tuple[Array, None]:
+        jacobian = piece.linearise(state.mean).jacobian[:, :, 0] * state.prior.unit[None, None]
+        return jnp.fmax(largest, jnp.nanmax(squared_norm(state.covariance.whiten(jacobian)))), None
+
+    unsure = problem.scan(visit, jnp.zeros((), layout.dtype), objective.chunk_rows)[0] > _UNSURE
+    judge = lambda: is_separated(lax.stop_gradient(search(objective, _SEARCH_STEPS)))
+    return unsure & rarely(unsure, judge, lambda: jnp.array(False))
+
+
+def _next_step(state: FilterState, sample: Problem, stride: int) -> tuple[Array, Array, Array]:
+    """What a Gauss-Newton step promises to remove, of what squared error, over how many rows."""
+    likelihood, prior = state.likelihood.unpack(), state.prior
+    rows = screened_rows(likelihood, sample.linearise(state.mean), sample.data)[0]
+    variance = state.noise.variance
+    if isinstance(likelihood, Gaussian):
+        outputs = rows.target.shape[1]
+        given = state.noise.totals is None
+        variance = jnp.resize(variance, outputs) if given else noise.by_output(variance, outputs)
+        rows = rows._replace(weight=divide(rows.weight, variance[None]))
+    _, _, matrix, residual = solver.local_model(
+        rows.weight, rows.expand(likelihood, rows.outputs, prior.unit)
+    )
+    information, slope = matrix.T @ matrix, residual @ matrix
+    if prior.calibration is None:  # a given prior may hold the fit back, as it was asked to
+        own = prior.information() / stride
+        own = jnp.diag(own) if own.ndim == 1 else own
+        information, slope = information + own, slope - own @ prior.offset(state.mean)
+    scale = divide(jnp.ones_like(slope), root_or_zero(jnp.diag(information)))
+    damped = information * jnp.outer(scale, scale) + 1e-5 * jnp.eye(len(slope), dtype=slope.dtype)
+    removable = squared_norm(
+        gram.solve_lower(gram.cholesky(damped), (slope * scale)[:, None])[:, 0]
+    )
+    # Exact data leaves only rounding errors, and any share of those may be removable.
+    count = jnp.maximum(jnp.sum(rows.weight > 0), 1).astype(slope.dtype)
+    target = (rows.target * root_or_zero(rows.weight)).ravel()
+    margin = 1e-4 * jnp.var(target) * count + 1e-10 * norm(target) ** 2
+    return removable, squared_norm(residual) + margin, count

@@ -1,6 +1,7 @@
 """Feeding the compiled loop from Python, for streams and progress bars."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,42 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from ipmfilter import epochs as epoch_rules
 from ipmfilter.control import is_traced
-from ipmfilter.layout import PyTree
-from ipmfilter.linearise import Batch
+from ipmfilter.loops.diagnosis import SAMPLE_ROWS, needs_data, status_of
 from ipmfilter.loops.scan import FitResult, Loop, run, visiting_order
+from ipmfilter.model.layout import PyTree
+from ipmfilter.model.likelihoods import Packed
+from ipmfilter.model.linearise import Batch, with_float_inputs
 from ipmfilter.options import Options
+from ipmfilter.parts.epochs import next_epoch
 from ipmfilter.state import filter_states
 
 _PROGRESS_PIECES = 100
+
+
+class Sample:
+    """Evenly spaced rows of a stream of any length, for the checks behind `status`."""
+
+    def __init__(self) -> None:
+        self.parts: list[Any] = []
+        self.seen, self.stride = 0, 1
+
+    def add(self, arrays: Any, count: int) -> None:
+        x, y, weights = arrays
+        chosen = np.arange(-self.seen % self.stride, count, self.stride)
+        weights = np.ones(count, np.float32) if weights is None else weights
+        self.parts.append(jax.tree.map(lambda leaf: leaf[chosen], (x, y, weights)))
+        self.seen += count
+        while self.seen > self.stride * SAMPLE_ROWS:
+            self.parts, self.stride = (
+                [jax.tree.map(lambda leaf: leaf[::2], self.rows())],
+                2 * self.stride,
+            )
+        if len(self.parts) > 64:
+            self.parts = [self.rows()]
+
+    def rows(self) -> Any:
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *self.parts)
 
 
 class Feeder:
@@ -30,6 +58,7 @@ class Feeder:
         optimizer: Any,
         loop: Loop,
         options: Options | None,
+        packed: Packed,
         params: PyTree,
         state: PyTree,
         *,
@@ -39,13 +68,19 @@ class Feeder:
             raise ValueError(
                 "A stream or a progress bar cannot run under jit, vmap or grad. Use plain `fit`."
             )
+        self.earlier, self.sample, self.samples = state, Sample(), False
         state = optimizer.init(params) if state is None else state
         # Strong types, as the loop returns them, or the second piece would compile again.
         params, state = jax.tree.map(
             lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), (params, state)
         )
         self.result = FitResult(params, state, None, np.float64(0), np.int64(0))
-        self.loop, self.options, self.whole_batches = loop, options, whole_batches
+        self.loop, self.options, self.packed, self.whole_batches = (
+            loop,
+            options,
+            packed,
+            whole_batches,
+        )
         self.capacity, self.latest = 0, None
 
     def feed(self, batch: Batch) -> FitResult:
@@ -55,13 +90,25 @@ class Feeder:
             self.loop = dataclasses.replace(self.loop, batch_size=self.capacity)
         places = np.minimum(np.arange(self.capacity), count - 1)
         self.latest = jax.tree.map(lambda leaf: np.asarray(leaf)[places], batch[1:4])
+        if not self.sample.seen and self.earlier is None:
+            inputs = with_float_inputs(batch.model, self.result.params, self.latest[0])
+            self.samples = needs_data(*self.result[:2], batch._replace(x=inputs))
+        self.sample.add(self.latest if self.samples else (None, None, None), count)
         own = self._run(count, final=False)
         return own._replace(predictions=np.asarray(own.predictions)[:count])
 
     def _run(self, count: int, *, final: bool) -> FitResult:
         so_far = self.result
         own = run(
-            self.loop, self.options, so_far.params, so_far.state, self.latest, None, count, final
+            self.loop,
+            self.options,
+            self.packed,
+            so_far.params,
+            so_far.state,
+            self.latest,
+            None,
+            count,
+            final,
         )
         evidence, skipped = (
             so_far.log_evidence + float(own.log_evidence),
@@ -82,25 +129,55 @@ class Feeder:
             error.result = self.result  # type: ignore[attr-defined]
             error.add_note("What was learned so far is this error's attribute `result`.")
             raise
-        if self.latest is not None and self.options is not None:
+        if self.latest is None:
+            return self.result
+        if any(own.held is not None for own in filter_states(self.result.state)):
             self._run(0, final=True)
-        return self.result
+        params, state, _, _, skipped, _, _ = self.result
+        rows = self.sample.rows() if self.samples else None
+        return self.result._replace(
+            status=_status(
+                self.loop.model,
+                params,
+                state,
+                self.earlier,
+                rows,
+                int(skipped),
+                self.sample.stride == 1,
+            )
+        )
+
+
+@functools.partial(jax.jit, static_argnames=("model", "is_whole"))
+def _status(
+    model: Any,
+    params: PyTree,
+    state: PyTree,
+    earlier: PyTree,
+    rows: Any,
+    skipped: int,
+    is_whole: bool,
+) -> Array:
+    data = (
+        None if rows is None else Batch(model, with_float_inputs(model, params, rows[0]), *rows[1:])
+    )
+    return status_of(params, state, earlier, data, skipped, is_whole)
 
 
 def fit_with_progress(
     optimizer: Any,
     loop: Loop,
     options: Options | None,
+    packed: Packed,
     params: PyTree,
     state: PyTree,
     data: Batch,
     key: Array | None,
 ) -> FitResult:
     feeder = Feeder(
-        optimizer, dataclasses.replace(loop, epochs=1, draws=None), options, params, state
+        optimizer, dataclasses.replace(loop, epochs=1, draws=None), options, packed, params, state
     )
     has_filter = bool(filter_states(feeder.result.state))
-    start = epoch_rules.flat_filter_state(feeder.result.state, params) if has_filter else None
     arrays = jax.tree.map(np.asarray, data[1:4])
     visits, stride = loop.draws or len(data.y), loop.batch_size * (loop.record_every or 1)
     length = stride * -(-visits * loop.epochs // (stride * _PROGRESS_PIECES))
@@ -114,8 +191,8 @@ def fit_with_progress(
             if first == 0 and key is not None:
                 order = np.asarray(visiting_order(key, epoch, len(data.y), loop.draws))
             if first == 0 and epoch and has_filter:
-                state, params = epoch_rules.restart(
-                    feeder.result.state, feeder.result.params, start
+                state, params = next_epoch(
+                    feeder.result.state, feeder.result.params, feeder.earlier
                 )
                 feeder.result = feeder.result._replace(params=params, state=state)
             rows = order[first : first + length]

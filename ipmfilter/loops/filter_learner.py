@@ -8,20 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter import epochs, lockout, upkeep
-from ipmfilter.adapter import batch_data
-from ipmfilter.condition import Belief, ceiling_for, stop_windup
-from ipmfilter.control import rarely, recomputed, saturating_add
+from ipmfilter.blocks import learn_batch
+from ipmfilter.control import recomputed, saturating_add
 from ipmfilter.covariance.full import Streaming
-from ipmfilter.covariance.roots import Deferred
-from ipmfilter.layout import Layout, PyTree
-from ipmfilter.linearise import Batch, Data, Problem, from_rows
+from ipmfilter.kernels.roots import Deferred
 from ipmfilter.loops.learner import Report, grouped
 from ipmfilter.loops.pace import choose_pace
+from ipmfilter.model.layout import Layout, PyTree
+from ipmfilter.model.linearise import Batch, batch_data, from_batch
+from ipmfilter.optimizers import adapter
 from ipmfilter.options import Options
+from ipmfilter.parts import dynamics, epochs, prior
 from ipmfilter.plan import make_plan
 from ipmfilter.state import FilterState
-from ipmfilter.step import step
+from ipmfilter.step import review
 
 
 class FilterLearner:
@@ -38,81 +38,65 @@ class FilterLearner:
         *,
         resumed: bool,
         revisits: bool,
-        representative: bool,
         runs: int,
     ):
         self.options, self.layout = options, Layout(params, state.mean)
-        self.model, self.row_shape = data.model, data.y.shape[1:]
-        self.batch_size = batch_size
-        self.carry = state._replace(mean=self.layout.current())
-        self.start = self.carry if resumed else None
-
-        sample = data._replace(
-            x=jax.tree.map(lambda leaf: leaf[:batch_size], data.x),
-            y=data.y[:batch_size],
-            weights=None,
+        self.data, self.batch_size = data, batch_size
+        self.carry = dynamics.follow(
+            options, state._replace(mean=self.layout.current()), self.layout
         )
-        problem = self._problem(*batch_data(sample, self.layout.dtype))
-        plan = make_plan(options, state, problem, self.layout)
+        self.since = self.carry if resumed else None
+
+        problem = from_batch(data, self.layout, options.likelihood, options.jacobian)
+        plan = make_plan(options, state.covariance, problem, self.layout)
+        self.pace = choose_pace(
+            options, plan, self.carry, batch_size, problem.outputs, most_rows, runs
+        )
         self.plan = dataclasses.replace(
-            plan, revisits=revisits, determined=plan.determined and representative
+            plan, revisits=revisits, defers=self.pace.open_root is not None
         )
-        outputs = jax.eval_shape(problem.linearise, self.carry.mean).outputs.size // len(sample.y)
-
-        self.pace = choose_pace(options, plan, self.carry, batch_size, outputs, most_rows, runs)
         self.step_rows, self.step_multiple = self.pace.step_rows, self.pace.steps_a_review
 
-    def _problem(self, inputs: PyTree, data: Data) -> Problem:
-        options = self.options
-        return from_rows(
-            self.model,
-            inputs,
-            data,
-            self.row_shape,
-            self.layout,
-            options.likelihood,
-            options.jacobian,
-        )
-
     def segment(self, carry: FilterState, rows: Batch) -> tuple[FilterState, Report]:
-        total = len(rows.y)
+        options, plan, layout, total = self.options, self.plan, self.layout, len(rows.y)
         count = total if rows.present is None else jnp.sum(rows.present, dtype=jnp.int32)
         updates = None
-        if self.options.schedule is not None:
+        if options.schedule is not None:
             updates = carry.steps + jnp.minimum(jnp.arange(total), count - 1) // self.batch_size
+        may_solve = adapter.may_solve(options, plan, carry)
 
         @recomputed
         def one_step(state: FilterState, item: Any) -> tuple[FilterState, tuple[Array, Array]]:
-            (inputs, data), updates = item
+            fields, prepared, updates = item
+            problem = from_batch(
+                Batch(rows.model, *fields), layout, options.likelihood, options.jacobian, prepared
+            )
             steps = state.steps if updates is None else updates
-            state, predictions = step(
-                self.options, self.plan, state, self._problem(inputs, data), self.layout, steps
+            state, predictions = (adapter.learn if may_solve else learn_batch)(
+                options, plan, state, problem, layout, steps
             )
             return state, (predictions, state.last_log_evidence)
 
+        steps = grouped((rows[1:], batch_data(rows, layout.dtype), updates), self.step_rows)
         deferring = functools.partial(self._run_of_steps, one_step)
-
-        def in_steps_of(size: int) -> tuple[FilterState, Array, Array]:
-            steps = grouped(items, size)
-            if self.step_multiple > 1:
-                state, outputs = lax.scan(
-                    recomputed(deferring), carry, grouped(steps, self.step_multiple)
-                )
-            elif self.pace.open_root is not None:
-                state, outputs = deferring(carry, steps)
-            else:
-                state, outputs = lax.scan(one_step, carry, steps)
-            return state, outputs[0].reshape(total, -1), jnp.sum(outputs[1])
-
-        items = batch_data(rows, self.layout.dtype), updates
-        outcome = quick = in_steps_of(self.step_rows)
-        if self.pace.judges_in_blocks:  # λ and lock-outs are reviewed only between steps
-            young = carry.support < lockout.settled_support(self.options, self.layout.size)
-            shaken = quick[0].outliers - carry.outliers > carry.support
-            outcome = rarely(young | shaken, lambda: in_steps_of(1), lambda: quick)
-        state, predictions, evidence = outcome
+        state = (
+            carry
+            if may_solve
+            else prior.enter(options, plan, carry._replace(status=0 * carry.status), layout)
+        )
+        if self.step_multiple > 1:
+            state, outputs = lax.scan(
+                recomputed(deferring), state, grouped(steps, self.step_multiple)
+            )
+        elif plan.defers:
+            state, outputs = deferring(state, steps)
+        else:
+            state, outputs = lax.scan(one_step, state, steps)
+        state = state if may_solve else prior.leave(plan, state)
         state = state._replace(steps=saturating_add(carry.steps, -(-count // self.batch_size)))
-        return state, Report(predictions, evidence, state.skipped - carry.skipped)
+        return state, Report(
+            outputs[0].reshape(total, -1), jnp.sum(outputs[1]), state.skipped - carry.skipped
+        )
 
     @jax.default_matmul_precision("highest")
     def _run_of_steps(
@@ -136,20 +120,14 @@ class FilterLearner:
 
         state = state._replace(covariance=Streaming(opened, jnp.ones((), self.layout.dtype)))
         state, outputs = lax.scan(advance, with_matrix(state, None), items)
-        belief = Belief(with_matrix(state, constant).covariance.close(), state.energy)
-        if belief.energy is not None:
-            belief = stop_windup(belief, ceiling_for(self.plan.exact))
-        state = state._replace(covariance=belief.form)
-        return state if self.options.outlier_threshold is None else lockout.recover(state), outputs
+        state = state._replace(covariance=with_matrix(state, constant).covariance.close())
+        return review(self.options, self.plan, state), outputs
 
     def next_epoch(self, carry: FilterState) -> FilterState:
-        return epochs.begin_epoch(carry, self.start, self.layout.sizes)
+        return epochs.begin_epoch(carry, self.since, self.layout.sizes)
 
     def finish(self, carry: FilterState, final: Array | bool) -> FilterState:
-        if not upkeep.is_needed(self.options, self.plan):
-            return carry
-        settle = lambda: upkeep.run(self.options, self.plan, carry, self.layout)
-        return rarely(jnp.asarray(final), settle, lambda: carry)
+        return adapter.finish(self.options, self.plan, carry, self.layout, final)
 
     def view(self, carry: FilterState) -> tuple[PyTree, FilterState]:
         return self.layout.params_at(carry.mean), carry._replace(

@@ -10,17 +10,17 @@ import optax
 from jax import Array
 from tqdm.auto import tqdm
 
-from ipmfilter.adapter import Filter, checked_batch
 from ipmfilter.checks import hashable, require_count, require_key
 from ipmfilter.control import runs_side_by_side
-from ipmfilter.layout import PyTree
-from ipmfilter.likelihoods import Gaussian, Likelihood
-from ipmfilter.linearise import Batch, Model
-from ipmfilter.loops.diagnosis import warn_of_misfit, warn_of_skipped
 from ipmfilter.loops.feeding import Feeder, fit_with_progress
 from ipmfilter.loops.scan import FitResult, Loop, run
+from ipmfilter.model.layout import PyTree
+from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
+from ipmfilter.model.linearise import Batch, Model
+from ipmfilter.optimizers.adapter import Filter, check_state, checked_batch
 from ipmfilter.options import Options
-from ipmfilter.state import FilterState, filter_states
+from ipmfilter.state import filter_states
+from ipmfilter.status import warn_of
 
 
 def fit(
@@ -70,7 +70,7 @@ def fit(
         >>> print(f"{result.params['slope']:.3f}")
         2.000
     """
-    loop, options = _prepare(optimizer, model, params, state, likelihood, batch_size)
+    loop, options, packed = prepare(optimizer, model, params, state, likelihood, batch_size)
     if record is not None and record_every is None:
         raise ValueError("`record` needs `record_every`, the number of steps between records.")
     if draws is not None and (key is None or epochs != 1):
@@ -83,19 +83,15 @@ def fit(
         record_every=None if record_every is None else require_count("record_every", record_every),
         record=None if record_every is None else record or _parameters,
     )
-    data = checked_batch(Batch(model, x, y, weights), params, loop.likelihood)
+    data = checked_batch(Batch(model, x, y, weights), params, packed.unpack())
     loop = dataclasses.replace(
-        loop,
-        runs=runs_side_by_side((options, params, state, data[1:], key)),
-        representative=key is not None or 2 * batch_size > len(data.y),
+        loop, runs=runs_side_by_side((options, params, state, data[1:], key))
     )
     if progress:
-        result = fit_with_progress(optimizer, loop, options, params, state, data, key)
+        result = fit_with_progress(optimizer, loop, options, packed, params, state, data, key)
     else:
-        result = run(loop, options, params, state, data[1:4], key)
-    warn_of_skipped(result.skipped)
-    if options is not None and state is None and draws is None:
-        warn_of_misfit(options, loop.model, result, data[1:4])
+        result = run(loop, options, packed, params, state, data[1:4], key)
+    warn_of(result.status, result.skipped)
     return result
 
 
@@ -134,22 +130,24 @@ def fit_stream(
         >>> print(f"{result.params[1]:.3f}")
         2.000
     """
-    loop, options = _prepare(optimizer, model, params, state, likelihood, batch_size or 1)
-    feeder = Feeder(optimizer, loop, options, params, state, whole_batches=batch_size is None)
+    loop, options, packed = prepare(optimizer, model, params, state, likelihood, batch_size or 1)
+    feeder = Feeder(
+        optimizer, loop, options, packed, params, state, whole_batches=batch_size is None
+    )
 
     def feed_all() -> None:
         for batch in tqdm(batches, unit="batch") if progress else batches:
             if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
                 raise TypeError(f"Each batch must be (x, y) or (x, y, weights); got {type(batch)}.")
             if np.shape(batch[1])[:1] != (0,):
-                own = feeder.feed(checked_batch(Batch(model, *batch), params, loop.likelihood))
+                own = feeder.feed(checked_batch(Batch(model, *batch), params, packed.unpack()))
                 if on_batch is not None:
                     on_batch(own)
         if not feeder.capacity:
             raise ValueError("`batches` held no rows. An iterator can be used only once.")
 
     result = feeder.guard(feed_all)
-    warn_of_skipped(result.skipped)
+    warn_of(result.status, result.skipped)
     return result
 
 
@@ -157,14 +155,14 @@ def _parameters(params: PyTree, state: PyTree) -> PyTree:
     return params
 
 
-def _prepare(
+def prepare(
     optimizer: Any,
     model: Model,
     params: PyTree,
     state: PyTree,
     likelihood: Likelihood | None,
     batch_size: int,
-) -> tuple[Loop, Options | None]:
+) -> tuple[Loop, Options | None, Packed]:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` must be an optax optimizer, such as ekf(); got {optimizer!r}."
@@ -173,13 +171,17 @@ def _prepare(
     if options is None:
         found = filter_states(jax.eval_shape(optimizer.init, params) if state is None else state)
         own = found[0].likelihood if found else None
-    elif state is None or isinstance(state, FilterState):
-        own = options.likelihood
+        if found and state is None:  # with its arrays, and not their shapes
+            own = filter_states(optimizer.init(params))[0].likelihood if own.arrays else own
     else:
-        raise TypeError(f"`state` must come from this optimizer; got a {type(state).__name__}.")
-    if own is not None and likelihood is not None and type(own) is not type(likelihood):
+        own = options.packed
+        if state is not None:
+            check_state(state)
+    if own is not None and likelihood is not None and type(own) is not type(pack(likelihood)):
         raise ValueError("A filter has its own likelihood. Pass `likelihood` to it, not to `fit`.")
-    chosen = own or likelihood or Gaussian()
-    static = optimizer if options is None else None
-    size = require_count("batch_size", batch_size)
-    return Loop(static, hashable(model), chosen, type(chosen), size), options
+    loop = Loop(
+        optimizer if options is None else None,
+        hashable(model),
+        require_count("batch_size", batch_size),
+    )
+    return loop, options, own or pack(likelihood or Gaussian())

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax import Array
 
-from ipmfilter.layout import PyTree
-from ipmfilter.linearise import Batch
+from ipmfilter.model.layout import PyTree
+from ipmfilter.model.linearise import Batch
 
 
 class Report(NamedTuple):

@@ -8,14 +8,28 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from ipmfilter import epochs
-from ipmfilter.adapter import batch_data
-from ipmfilter.layout import PyTree
-from ipmfilter.likelihoods import Likelihood
-from ipmfilter.linearise import Batch, outputs_a_target
 from ipmfilter.loops.learner import Report, grouped
-from ipmfilter.state import filter_states, only_filter_state
-from ipmfilter.weigh import screen
+from ipmfilter.model.layout import Layout, PyTree
+from ipmfilter.model.likelihoods import Likelihood
+from ipmfilter.model.linearise import Batch, batch_data, outputs_a_target
+from ipmfilter.model.rows import screen
+from ipmfilter.optimizers.adapter import REQUEST, Finish
+from ipmfilter.parts.epochs import next_epoch
+from ipmfilter.state import filter_states, map_filter_states, only_filter_state
+
+
+def update_filter(
+    update: Callable[..., Any], params: PyTree, state: PyTree, batch: Batch, **extra: Any
+) -> tuple[PyTree, PyTree, Array]:
+    """One `update` of a filter in any wrappers. Returns its own predictions too."""
+    outputs = jax.eval_shape(jax.vmap(lambda row: batch.model(params, row)), batch.x)
+    dtype = only_filter_state(state).last_log_evidence.dtype
+    room = jnp.zeros((len(batch.y), outputs.size // len(batch.y)), dtype)
+    state = map_filter_states(lambda own: own._replace(predictions=room), state)
+    updates, state = update(None, state, params, batch=batch, **extra)
+    predictions = only_filter_state(state).predictions
+    state = map_filter_states(lambda own: own._replace(predictions=None), state)
+    return optax.apply_updates(params, updates), state, predictions
 
 
 class OptaxLearner:
@@ -38,9 +52,7 @@ class OptaxLearner:
         self.model, self.likelihood, self.step_rows = data.model, likelihood, batch_size
         self.carry = params, state
         self.wraps_filter = bool(filter_states(state))
-        self.start = (
-            epochs.flat_filter_state(state, params) if resumed and self.wraps_filter else None
-        )
+        self.since, self.data = state if resumed else None, data
         self.dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(params))
 
     def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
@@ -64,12 +76,10 @@ class OptaxLearner:
         return jax.vmap(one)(inputs)
 
     def _filter_step(self, params: PyTree, state: PyTree, batch: Batch) -> tuple[Any, Report, Any]:
-        predictions = self._predict(params, batch.x, batch.y.shape[1:])
-        updates, new = self.update(None, state, params, batch=batch)
+        params, new, predictions = update_filter(self.update, params, state, batch)
         before, after = only_filter_state(state), only_filter_state(new)
         report = Report(predictions, after.last_log_evidence, after.skipped - before.skipped)
-        useful = True if batch.present is None else batch.present[0]
-        return (optax.apply_updates(params, updates), new), report, useful
+        return (params, new), report, True if batch.present is None else batch.present[0]
 
     def _gradient_step(
         self, params: PyTree, state: PyTree, batch: Batch
@@ -102,10 +112,20 @@ class OptaxLearner:
 
     def next_epoch(self, carry: Any) -> Any:
         params, state = carry
-        return epochs.restart(state, params, self.start)[::-1] if self.wraps_filter else carry
+        return next_epoch(state, params, self.since)[::-1] if self.wraps_filter else carry
 
     def finish(self, carry: Any, final: Array | bool) -> Any:
-        return carry
+        """Only the filter takes this step: the wrappers' states and updates are left out."""
+        params, state = carry
+        if not self.wraps_filter or only_filter_state(state).held is None:
+            return carry
+        row = Batch(self.model, *jax.tree.map(lambda leaf: leaf[:1], self.data[1:3]))
+        new = only_filter_state(
+            self.update(None, state, params, batch=row, **{REQUEST: Finish(final)})[1]
+        )
+        return Layout(params, new.mean).params_from(new.mean), map_filter_states(
+            lambda _: new, state
+        )
 
     def view(self, carry: Any) -> tuple[PyTree, PyTree]:
         return carry

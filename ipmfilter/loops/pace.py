@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from jax import Array
 
-from ipmfilter import upkeep
-from ipmfilter.condition import best_rows
-from ipmfilter.covariance.full import DEFERRED_FROM, Full
-from ipmfilter.covariance.roots import Deferred, Eager, Root, Unrolled
+from ipmfilter.blocks import block_size
+from ipmfilter.kernels.roots import Deferred, Eager, Root, Unrolled
 from ipmfilter.options import Options
 from ipmfilter.plan import Plan
 from ipmfilter.state import FilterState
 
+_DEFERRED_FROM = 256
 _OBSERVATIONS_A_REVIEW = 32
 _UNROLLED_RUNS = 64
 _UNROLLED_UP_TO = 8
@@ -27,13 +26,11 @@ class Pace(NamedTuple):
         open_root: how the root is held over a run of small steps, if not as a `Full`.
         steps_a_review: the length of such a run. After it, waiting reflections are applied, and
             wind-up and lock-outs are checked. `grad` stores one run at a time.
-        judges_in_blocks: outliers are judged in steps larger than the user's.
     """
 
     step_rows: int
     open_root: Callable[[Array], Root] | None = None
     steps_a_review: int = 1
-    judges_in_blocks: bool = False
 
 
 def choose_pace(
@@ -46,13 +43,12 @@ def choose_pace(
     runs: int,
 ) -> Pace:
     size, judges = len(state.mean), options.outlier_threshold is not None
-    if options.process_var is not None or not isinstance(state.covariance, Full):
+    if options.process_var is not None or not state.covariance.exact:
         return Pace(batch_size)
-    if plan.exact and plan.noise != "running":
-        rows = min(best_rows(size, outputs, options.fading_rows), most_rows)
-        return Pace(rows, judges_in_blocks=judges)
-    needs_matrix = upkeep.is_needed(options, plan) or plan.iterations > 1
-    if needs_matrix or plan.prior == "by_feature" or batch_size * outputs >= 8:
+    if plan.exact:
+        return Pace(min(block_size(options, state.covariance, size, outputs), most_rows))
+    needs_matrix = options.penalty is not None or plan.iterations > 1 or plan.safeguards
+    if needs_matrix or plan.affine or batch_size * outputs >= 8:
         return Pace(batch_size)
 
     most_steps = max(1, min(_OBSERVATIONS_A_REVIEW // outputs, options.fading_rows) // batch_size)
@@ -64,7 +60,7 @@ def choose_pace(
         return Pace(batch_size, Unrolled.open)
     if steps < 2:
         return Pace(batch_size)
-    if size >= DEFERRED_FROM:
+    if size >= _DEFERRED_FROM:
         waiting = functools.partial(Deferred.open, capacity=steps * batch_size * outputs)
         return Pace(batch_size, waiting, steps)
     return Pace(batch_size, Unrolled.open if unrolls else Eager, steps)

@@ -11,14 +11,15 @@ import optax
 from jax import Array, lax
 
 from ipmfilter.control import recomputed
-from ipmfilter.layout import PyTree
-from ipmfilter.likelihoods import Likelihood
-from ipmfilter.linearise import Batch, Model, outputs_a_target, with_float_inputs
+from ipmfilter.loops.diagnosis import status_of
 from ipmfilter.loops.filter_learner import FilterLearner
 from ipmfilter.loops.learner import Learner, Report
 from ipmfilter.loops.optax_learner import OptaxLearner
+from ipmfilter.model.layout import PyTree
+from ipmfilter.model.likelihoods import Packed
+from ipmfilter.model.linearise import Batch, Model, with_float_inputs
 from ipmfilter.options import Options
-from ipmfilter.step import initial_state
+from ipmfilter.parts.initial import initial_state
 
 # Only a segment's rows are gathered at once, and `grad` stores only a segment's steps.
 _SEGMENT_ROWS = 1024
@@ -35,6 +36,7 @@ class FitResult(NamedTuple):
         log_evidence: the sum of those predictions' log densities. NaN without a filter.
         skipped: how many rows of the first epoch were not finite, or had no valid target.
         history: what `record` returned every `record_every` steps, stacked; or None.
+        status: `Status` flags, 0 when all is well.
     """
 
     params: PyTree
@@ -43,6 +45,7 @@ class FitResult(NamedTuple):
     log_evidence: Any
     skipped: Any
     history: PyTree = None
+    status: Any = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +54,8 @@ class Loop:
 
     optimizer: Any  # None for a filter, which travels as its options
     model: Model
-    likelihood: Likelihood = dataclasses.field(compare=False)
-    likelihood_type: type
     batch_size: int
     runs: int = 1  # side by side, under `vmap`
-    representative: bool = True  # False where a batch is known to be a slice of ordered rows
     epochs: int = 1
     draws: int | None = None
     record: Callable[[PyTree, PyTree], PyTree] | None = None
@@ -79,6 +79,7 @@ def visiting_order(
 def run(
     loop: Loop,
     options: Options | None,
+    packed: Packed,
     params: PyTree,
     state: PyTree,
     arrays: tuple[PyTree, Array, Array | None],
@@ -91,7 +92,8 @@ def run(
     data = Batch(loop.model, with_float_inputs(loop.model, params, x), y, weights)
     fields = {"x": data.x, "y": y, "weights": weights}
     visits = loop.draws or len(y)
-    learner = _learner(loop, options, params, state, data, visits)
+    learner = _learner(loop, options, packed, params, state, data, visits)
+    earlier = state
 
     # A segment ends where a record is due, so it may end with padding.
     group = learner.step_rows * learner.step_multiple
@@ -158,29 +160,32 @@ def run(
         carry, report, history = _several_epochs(epoch, learner, loop.epochs)
 
     params, state = learner.view(learner.finish(carry, final))
-    output = jax.eval_shape(lambda: loop.model(params, jax.tree.map(lambda leaf: leaf[0], data.x)))
-    classes = outputs_a_target(output, y.shape[1:], loop.likelihood)
-    shape = (
-        (visits, *y.shape[1:], classes) if loop.likelihood.has_classes else (visits, *y.shape[1:])
-    )
+    predictions = shaped(report.predictions, y, packed)
+    whole = data if earlier is None and loop.draws is None else None
+    status = status_of(params, state, earlier, whole, report.skipped)
     return FitResult(
-        params,
-        state,
-        report.predictions.reshape(shape),
-        report.log_evidence,
-        report.skipped,
-        history,
+        params, state, predictions, report.log_evidence, report.skipped, history, status
     )
+
+
+def shaped(predictions: Array, y: Array, packed: Packed) -> Array:
+    return predictions.reshape(len(predictions), *y.shape[1:], *[-1] * packed.unpack().has_classes)
 
 
 def _learner(
-    loop: Loop, options: Options | None, params: PyTree, state: PyTree, data: Batch, visits: int
+    loop: Loop,
+    options: Options | None,
+    packed: Packed,
+    params: PyTree,
+    state: PyTree,
+    data: Batch,
+    visits: int,
 ) -> Learner:
     resumed, batch_size = state is not None, min(loop.batch_size, visits)
     if options is None:
         state = state if resumed else loop.optimizer.init(params)
         return OptaxLearner(
-            loop.optimizer, params, state, data, batch_size, loop.likelihood, resumed=resumed
+            loop.optimizer, params, state, data, batch_size, packed.unpack(), resumed=resumed
         )
     state = state if resumed else initial_state(options, params)
     most_rows = min(visits, (loop.record_every or visits) * batch_size)
@@ -194,7 +199,6 @@ def _learner(
         most_rows,
         resumed=resumed,
         revisits=revisits,
-        representative=loop.representative,
         runs=loop.runs,
     )
 

@@ -1,0 +1,1 @@
+"""The measurement update on arrays: the printed recursion, and its faster equals."""

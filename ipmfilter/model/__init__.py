@@ -1,0 +1,1 @@
+"""Parameters, data, Jacobians and likelihoods."""

@@ -1,0 +1,1 @@
+"""The optax interface, and the named optimizers."""

@@ -1,0 +1,1 @@
+"""The parts of the step. Each owns a field of the state."""
