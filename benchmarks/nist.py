@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.numpy import arctan, cos, exp, pi, sin
+from scipy.linalg import solve_triangular
 
 import ipmfilter
 
@@ -83,12 +84,14 @@ _FAMILIES: dict[str, Callable[[Any, Any], Any]] = {
 MODELS = {name: model for names, model in _FAMILIES.items() for name in names.split()}
 
 
-def nonlinear_digits(case: Certified, start: int, **options: Any) -> tuple[float, float]:
-    """Correct digits of a full-batch `ekf` in the parameters and their standard deviations."""
-    optimizer = ipmfilter.ekf(iterations=1000, **options)
+def qr_digits(case: Certified) -> float:
+    basis, upper = np.linalg.qr(case.x)
+    return digits(solve_triangular(upper, basis.T @ case.y), case.values)
+
+
+def nonlinear_digits(case: Certified, start: int) -> tuple[float, float]:
+    """Correct digits of `solve` in the parameters and their standard deviations."""
     begin = jnp.asarray(case.starts[start - 1])
-    result = ipmfilter.fit(
-        optimizer, MODELS[case.name], begin, case.x, case.y, batch_size=len(case.y)
-    )
+    result = ipmfilter.solve(ipmfilter.ekf(), MODELS[case.name], begin, case.x, case.y)
     stds = ipmfilter.posterior(result.state, result.params).std()
     return digits(result.params, case.values), digits(stds, case.stds)

@@ -108,9 +108,11 @@ def _learn(
         state = state._replace(noise=estimate)
     if plan.prior == "diffuse" and state.opposed is not None:
         state = state._replace(opposed=separation.tally(options.likelihood, state.opposed, rows))
-    if options.penalty is not None:
-        period = max(layout.size, 32) if state.covariance.exact else 32  # O(d²) a row
-        due = penalty.passes_mark(before, state.rows - 1, period)
+    if options.penalty is not None or (plan.revisits and penalty.is_needed(options, plan)):
+        due = (before < state.epoch.end) & (state.rows >= state.epoch.end)
+        if options.penalty is not None:
+            period = max(layout.size, 32) if state.covariance.exact else 32  # O(d²) a row
+            due |= penalty.passes_mark(before, state.rows - 1, period)
         state = only_if(due, lambda state: penalty.refresh(options, plan, state, layout), state)
     return start.finish(plan, state, rows, before), learned
 

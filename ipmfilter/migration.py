@@ -154,7 +154,7 @@ def _noise_from_format_1(
     squares, count = read(learned.totals[:2], "noise.totals") + read(
         learned.totals[:2], "noise.remainder"
     )
-    totals = jnp.stack([count, count, 0 * count])
+    totals = jnp.stack([count, count, 0 * count, 0 * count])
     if not has_feeds:
         return learned._replace(totals=totals)
     learned = learned._replace(feeds=read(learned.feeds, "noise.feeds"))
@@ -162,5 +162,5 @@ def _noise_from_format_1(
     resolved = (
         jnp.clip(1 - held * state.covariance.variances(), 0, 1) * prior.faded * (prior.unit > 0)
     )
-    pooled = jnp.stack([squares - shares @ (held * offset**2), count, shares @ resolved])
+    pooled = jnp.stack([squares - shares @ (held * offset**2), count, shares @ resolved, 0 * count])
     return learned._replace(totals=jnp.where(jnp.any(learned.feeds), pooled, totals))

@@ -51,6 +51,7 @@ class FilterState(NamedTuple):
     first_batch: "FirstBatch | None"
     information: Array | None  # see `parts.start`
     opposed: Array | None  # see `parts.separation`
+    sent: Array | None  # (d,): what the last `updates` make of the parameters, rounding included
     loss_range: Array  # see `parts.loss`
     steps: Array
     rows: Array

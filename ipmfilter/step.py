@@ -117,7 +117,7 @@ def keep_books(
     weight = (
         seen.weight if options.is_gaussian else jnp.repeat(rows.weight, rows.outputs.shape[-1], 1)
     )
-    state = dynamics.forget(plan, state, linear, seen, weight)
+    state = dynamics.forget(plan, state, linear, weight)
     if plan.noise == "none":
         evidence = jnp.sum(rows.log_probs(options.likelihood, outputs))
     else:

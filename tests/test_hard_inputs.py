@@ -279,6 +279,29 @@ def test_memory_does_not_grow_with_the_rows():
     assert temporary(1_000_003) < 8e6 + 3 * 4 * 1_000_003
 
 
+def test_memory_is_linear_in_a_rows_outputs():
+    def temporary(optimizer, model, start, x, y):
+        run = jax.jit(lambda x, y: fit(optimizer, model, start, x, y, batch_size=32).params)
+        return run.lower(jnp.ones(x), jnp.ones(y)).compile().memory_analysis().temp_size_in_bytes
+
+    classifier = ekf(likelihood=ipmfilter.categorical(), covariance=ipmfilter.diagonal())
+    assert (
+        temporary(classifier, lambda p, row: row @ p, jnp.zeros((100, 1000)), (64, 100), 64) < 2e9
+    )
+    assert temporary(kalman(), jnp.inner, jnp.zeros(3), (20, 20_000, 3), (20, 20_000)) < 1e8
+
+
+def test_a_batch_too_large_to_hold_is_learned_in_pieces(monkeypatch):
+    monkeypatch.setattr(ipmfilter.blocks, "_JACOBIAN_ENTRIES", 40)
+    x, y = regression(47, 5)
+    optimizer, start = ekf(noise_var=2.0, prior_var=0.1), jnp.full(5, 0.1)
+    slopes = x * (1 - np.tanh(x @ start) ** 2)[:, None]
+    mean, cov = oracles.batch_posterior(slopes, y - np.tanh(x @ start), 2.0, 0.1)
+    for drive in by_fit, by_update:
+        got = jax.jit(lambda y, drive=drive: drive(optimizer, x, y, 47, tanh_model, start))(y)
+        assert_belief(belief(*got), (start + mean, cov))
+
+
 @pytest.mark.parametrize("size", [100, 300])
 def test_grad_does_not_store_a_matrix_for_each_row(size):
     def evidence(noise_var, x, y):

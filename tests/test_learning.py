@@ -1,11 +1,14 @@
 """Learned noise, epochs, likelihoods and penalties."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import statsmodels.api as sm
+from flax import serialization
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, special, stats
 from sklearn import datasets, linear_model
@@ -106,6 +109,94 @@ def test_next_epoch_does_the_same_in_a_loop_of_ones_own():
             )
             theta += updates
     assert_belief(belief(theta, state), oracles.batch_posterior(x, y), 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [UNIT, {}, {"prior_var": 0.1}, {"penalty": lambda p: 5 * p @ p}],
+    ids=["given", "defaults", "prior", "penalty"],
+)
+def test_two_tasks_of_five_epochs_each_equal_the_batch_answer(options):
+    x, y = regression(120, 4)
+    x[:60, 3] = 0  # only the second task has this feature
+    optimizer, theta = kalman(**options), jnp.zeros(4)
+    state, restart = optimizer.init(theta), jax.jit(ipmfilter.next_epoch)
+
+    @jax.jit
+    def step(theta, state, x, y):
+        updates, state = optimizer.update(None, state, theta, predict_fn=lambda p: x @ p, target=y)
+        return theta + updates, state
+
+    for task in np.split(np.arange(120), 2):
+        since = state
+        for _ in range(5):
+            state, theta = restart(state, theta, since=since)
+            for rows in np.split(task, 6):
+                theta, state = step(theta, state, x[rows], y[rows])
+    assert_belief(belief(theta, state), belief(*by_fit(optimizer, x, y)), 0.03)
+
+
+def test_ten_passes_over_small_noisy_data_end_no_worse_than_one():
+    x, y = map(stats.zscore, datasets.load_diabetes(return_X_y=True))
+    errors = []
+    for seed in range(20, 24):
+        test, train = np.split(np.random.default_rng(seed).permutation(len(y)), [110])
+        start = init_network(jax.random.key(seed), 10)
+        path = fit(
+            ekf(),
+            network,
+            start,
+            x[train],
+            y[train],
+            batch_size=32,
+            epochs=10,
+            key=KEY,
+            record_every=11,
+        )
+        errors.append(
+            np.mean((jax.vmap(network, (0, None))(path.history, x[test]) - y[test]) ** 2, axis=1)
+        )
+    assert np.mean(errors, axis=0)[-1] <= np.mean(errors, axis=0)[0]
+
+
+def test_a_loss_may_turn_negative():
+    z = 3 + 0.02 * np.random.default_rng(1).normal(size=500)
+    loss = jax.value_and_grad(
+        lambda p: -jnp.mean(jax.scipy.stats.norm.logpdf(z, p[0], jnp.exp(p[1])))
+    )
+    optimizer = ekf()
+
+    def step(carry, _):
+        value, grads = loss(carry[0])
+        updates, state = optimizer.update(grads, carry[1], carry[0], value=value)
+        return (carry[0] + updates, state), None
+
+    run = lambda start: jax.lax.scan(step, (start, optimizer.init(start)), length=2000)[0][0]
+    for mean, log_std in jax.vmap(run)(jnp.array([[0.0, 0], [1, 1], [3, -3], [2.5, 0.5], [5, 2]])):
+        assert_allclose([mean, np.exp(log_std)], [z.mean(), z.std()], rtol=0.05)
+
+
+class Normal(ipmfilter.Likelihood):
+    def __init__(self, variance):
+        self.variance = variance
+
+    def log_prob(self, output, target):
+        return -((output - target) ** 2) / self.variance / 2
+
+    def moments(self, output):
+        return output, self.variance + 0 * output
+
+
+def test_a_likelihood_keeps_its_settings_in_programs_and_checkpoints():
+    x, y = regression(50, 2)
+    run = lambda variance: by_fit(ekf(likelihood=Normal(variance)), x, y, epochs=2)
+    for variance, (theta, state) in (0.01, run(0.01)), (9.0, run(9.0)), (2.0, jax.jit(run)(2.0)):
+        state = serialization.from_bytes(
+            pickle.loads(pickle.dumps(state)), serialization.to_bytes(state)
+        )
+        assert_belief(belief(theta, state), oracles.batch_posterior(x, y, variance, np.inf))
+        guess = posterior(state, theta).predict(jnp.dot, x[:1])
+        assert_allclose(guess.std**2 - guess.model_std**2, variance, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["anes96", "fair", "randhie"])
@@ -248,6 +339,7 @@ def test_gradient_filter_learns_a_classifier():
     assert np.mean(model(theta, x[1::2] / 16).argmax(1) == y[1::2]) > 0.9
 
 
+@pytest.mark.filterwarnings("ignore:The outcomes are separated")
 def test_many_epochs_on_separable_classes_stay_accurate():
     x, y = datasets.load_breast_cancer(return_X_y=True)
     x = sm.add_constant(stats.zscore(x))

@@ -1,21 +1,25 @@
 """NIST's certified regressions."""
 
-import pytest
+import numpy as np
 
 from benchmarks import nist
 from ipmfilter import kalman
 from tests.support import by_fit, by_update, reference_data
 
 
-@pytest.mark.parametrize("drive", [by_fit, by_update])
-def test_five_digits_on_every_linear_set(float64, drive):
+def test_linear_sets_are_within_a_digit_of_batch_qr(float64):
     cases = [nist.read(path) for path in sorted(reference_data("nist/linear").glob("*.dat"))]
-    digits = {c.name: nist.digits(drive(kalman(), c.x, c.y)[0], c.values) for c in cases}
-    assert len(digits) == 11 and min(digits.values()) >= 5, digits
+    assert len(cases) == 11
+    for case in cases:
+        digits = lambda drive, c=case: nist.digits(drive(kalman(), c.x, c.y)[0], c.values)
+        # Filip's design, rounded to float64, allows 7.6 digits. QR gets more only by luck.
+        bound = min(nist.qr_digits(case), 7.6 if case.name == "Filip" else np.inf) - 1
+        assert min(digits(by_fit), digits(by_update)) >= bound, case.name
 
 
-def test_nonlinear_sets_from_both_starts(float64):
+def test_every_nonlinear_set_is_solved_from_both_starts(float64):
     cases = [nist.read(path) for path in sorted(reference_data("nist/nonlinear").glob("*.dat"))]
-    for start, needed in (1, 23), (2, 26):
-        digits = {case.name: nist.nonlinear_digits(case, start) for case in cases}
-        assert sum(mean >= 4 and std >= 2 for mean, std in digits.values()) >= needed, digits
+    digits = {(c.name, start): nist.nonlinear_digits(c, start) for c in cases for start in (1, 2)}
+    assert len(digits) == 54 and all(mean >= 6 and std >= 2 for mean, std in digits.values()), (
+        digits
+    )

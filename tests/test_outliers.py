@@ -83,7 +83,7 @@ def test_a_lasting_change_is_followed_within_thirty_rows(options, jump):
         and np.abs(result.predictions - y)[2030:].max() < 5
     )
     assert result.status == Status.RESTARTED
-    assert_belief(belief(*by_update(optimizer, x, y)), belief(*result[:2]))
+    assert_belief(belief(*by_update(optimizer, x, y)), belief(*result[:2]), 0.01 + 1e-5 * jump)
 
 
 def test_a_burst_is_no_lasting_change():

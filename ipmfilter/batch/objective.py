@@ -206,9 +206,21 @@ class Objective:
         free = ones < 0 if self.has_prior else dependent_columns(matrix)
         root, step, log_determinant = invert(matrix * unit[None], target, free)
         log_integral = jnp.sum(jnp.where(free, 0, jnp.log(unit))) - log_determinant - cost
-        decrement = squared_norm(matvec(matrix, unit * step))
+        moved, slight = (
+            matvec(matrix, unit * step),
+            jnp.where(free[None], (matrix * unit[None]) @ root.T, 0),
+        )
+        ignored = lax.stop_gradient(
+            jnp.stack([(target - moved) @ slight, jnp.sum(slight**2, axis=0)])
+        )
+        decrement = squared_norm(moved)
         return Belief(
-            Diffuse(root, free, norms * unit), unit, unit * step, decrement, rounding, log_integral
+            Diffuse(root, free, norms * unit, ignored),
+            unit,
+            unit * step,
+            decrement,
+            rounding,
+            log_integral,
         )
 
     def assess(self, point: Array, std: Array, belief: Belief) -> Assessment:

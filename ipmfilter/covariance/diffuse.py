@@ -12,6 +12,7 @@ from ipmfilter.kernels import diffuse
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations, transposed
 
 _OPENS_BLOCKS_FROM = 128
+_LARGEST_AMPLIFICATION = 1e3  # of rounding errors in N, however far forgetting has widened F
 # Shares of the rank test's bound: up to which a block may pass, and from which it corrects n.
 _SAFE_EXCESS, _NOTICEABLE_EXCESS = 0.5, 0.02
 
@@ -25,12 +26,18 @@ class Diffuse(NamedTuple):
     root: Array
     free: Array
     norms: Array  # of the weighted design's columns
+    ignored: Array  # see `kernels.diffuse.Belief`
     exact, learns = True, True
 
     @classmethod
-    def knowing_nothing(cls, identity: Full) -> "Diffuse":
-        size = len(identity.root)
-        return cls(identity.root, jnp.ones(size, bool), jnp.zeros(size, identity.root.dtype))
+    def of(cls, root: Array, is_free: bool) -> "Diffuse":
+        size = len(root)
+        return cls(
+            root,
+            jnp.full(size, is_free),
+            jnp.zeros(size, root.dtype),
+            jnp.zeros((2, size), root.dtype),
+        )
 
     @property
     def finite(self) -> Full:
@@ -58,10 +65,11 @@ class Diffuse(NamedTuple):
         """For each row h of a matrix, whether hᵀθ has infinite variance."""
         vectors = divide(vectors, norm(vectors)[:, None])
         whitened = Full(self.root).whiten(vectors)
-        return jnp.any(diffuse.excess(*self, vectors, whitened) > 1, axis=1)
+        return jnp.any(diffuse.excess(*self[:3], vectors, whitened) > 1, axis=1)
 
     def undetermined_parameters(self) -> Array:
-        level = diffuse.rounding_level(self.root, self.norms)[:, None] * self.stds()[None]
+        stds = jnp.minimum(self.stds(), divide(_LARGEST_AMPLIFICATION, self.norms, jnp.inf))
+        level = diffuse.rounding_level(self.root, self.norms)[:, None] * stds[None]
         return jnp.any(self.free[:, None] & (jnp.abs(self.root) > level), axis=0)
 
     def inflate(self, factor: Array) -> "Diffuse":
@@ -106,7 +114,7 @@ class Diffuse(NamedTuple):
             seen = Innovations(*(field[None] for field in seen if field is not None))
         else:
             belief, seen = lax.scan(diffuse.observe, start, singles)
-        return Diffuse(*belief[:3]), belief.mean, transposed(seen)
+        return Diffuse(*belief[:4]), belief.mean, transposed(seen)
 
     def block_kernels(self) -> list[Callable[[Observations], Attempt]]:
         return [self._finite_block] + [self._opening_block] * (len(self.root) >= _OPENS_BLOCKS_FROM)
@@ -117,15 +125,25 @@ class Diffuse(NamedTuple):
         attempt = Full(self.root).attempt(rows, self._masked(whitened), self.free)
         seen = attempt.innovations
 
-        def largest_excess() -> Array:
-            excess = diffuse.excess(*self, jacobian, whitened)
-            return jnp.max(jnp.where(rows.weight.reshape(-1, 1) > 0, excess, 0))
+        def against_free() -> tuple[Array, Array]:
+            weight, slight = seen.weight.ravel(), jnp.where(self.free[None], whitened, 0)
+            sums = jnp.stack([(weight * seen.innovation.ravel()) @ slight, weight @ slight**2])
+            excess = jnp.where(
+                rows.weight.reshape(-1, 1) > 0, diffuse.excess(*self[:3], jacobian, whitened), 0
+            )
+            return jnp.max(excess), lax.stop_gradient(sums)
 
-        excess = rarely(jnp.any(self.free), largest_excess, lambda: jnp.zeros((), jacobian.dtype))
+        nothing = jnp.zeros((), jacobian.dtype), jnp.zeros_like(self.ignored)
+        excess, ignored = rarely(jnp.any(self.free), against_free, lambda: nothing)
 
         def finish() -> tuple[Diffuse, Array]:
             full, shift = attempt.finish()
-            form = Diffuse(full.root, self.free, rows.column_norms(self.norms, seen.weight))
+            form = Diffuse(
+                full.root,
+                self.free,
+                rows.column_norms(self.norms, seen.weight),
+                self.ignored + ignored,
+            )
 
             def corrected() -> Array:
                 errors = jnp.where(self.free[None], whitened, 0)
@@ -147,7 +165,7 @@ class Diffuse(NamedTuple):
             (root, free), shift = attempt.finish()
             # Rounding leaves traces where only a free parameter's own row may have an entry.
             identity = jnp.eye(len(root), dtype=root.dtype)
-            form = Diffuse(jnp.where(free[None], identity, root), free, norms)
+            form = Diffuse(jnp.where(free[None], identity, root), free, norms, 0 * self.ignored)
             return form.inflate(rows.growth()[-1]), shift
 
         return attempt._replace(finish=finish)

@@ -30,12 +30,13 @@ class Belief(NamedTuple):
     root: Array
     free: Array  # (d,)
     norms: Array  # (d,): of the weighted design's columns
+    ignored: Array  # (2, d): Σ s e and Σ s² of each direction, over the s = hᵀn taken for rounding
     mean: Array
 
 
 def tolerance(like: Array) -> float:
     """Below this share of the terms that cancel in it, hᵀn is taken for rounding error."""
-    return float(jnp.finfo(like.dtype).eps) * (56 + 2 * math.sqrt(like.shape[-1]))
+    return float(jnp.finfo(like.dtype).eps) * (122 + 2 * math.sqrt(like.shape[-1]))
 
 
 def rounding_level(root: Array, sizes: Array) -> Array:
@@ -59,7 +60,7 @@ def excess(root: Array, free: Array, norms: Array, rows: Array, whitened: Array)
 
 def observe(belief: Belief, one: Observations) -> tuple[Belief, Innovations]:
     """Conditions on one observation, whose residual is measured from a mean of zero."""
-    root, free, norms, mean = belief
+    root, free, norms, ignored, mean = belief
     h, target = one.jacobian[0], one.residual[0]
     whitened, amplitude = matvec(root, h), root_or_zero(one.weight[0])
     error = target - jnp.sum(h * mean)
@@ -107,8 +108,11 @@ def observe(belief: Belief, one: Observations) -> tuple[Belief, Innovations]:
     root, free, mean, diffuse = rarely(unusual, general, usual)
     weight = jnp.where(diffuse > 0, one.weight[0], weight)
     norms = jnp.hypot(*lax.stop_gradient((norms, root_or_zero(weight) * h)))
+    slight = jnp.where(free, whitened, 0)
+    more = jnp.stack([slight * error, slight**2]) * (weight / (1 + weight * variance))
+    ignored = jnp.where(diffuse > 0, 0, ignored + lax.stop_gradient(more))
     fields = jnp.zeros_like(error), error * cut, variance, weight, diffuse
-    return Belief(root, free, norms, mean), Innovations(*(field[None] for field in fields))
+    return Belief(root, free, norms, ignored, mean), Innovations(*(field[None] for field in fields))
 
 
 def open_block(

@@ -20,11 +20,12 @@ from ipmfilter.plan import is_network, make_plan
 from ipmfilter.state import FilterState, filter_states, flat_filter_state
 from ipmfilter.status import Status
 
-SAMPLE_ROWS = 2048
+SAMPLE_ROWS, _SCREENED_ROWS = 2048, 64
 # Rounding moves the mean by about ε times the condition number, in standard deviations.
 _LARGEST_ROUNDING = 5e-3
-# The share of a curve's squared error that a better fit may still remove.
-_TOLERATED = 0.5
+_SIGNIFICANT = 50.0  # a χ² of one degree of freedom
+# Shares of a curve's squared error that a better fit may remove: always, and at the most.
+_NOTICEABLE, _TOLERATED = 0.2, 0.5
 _UNSURE, _SEARCH_STEPS = 0.3, 100  # a logit's variance; and steps to tell whether it is bounded
 
 
@@ -44,17 +45,26 @@ def status_of(
     own = flat_filter_state(state, params)
     restarts = 0 if earlier is None else filter_states(earlier)[0].restarts
     status |= own.status | Status.RESTARTED.where(own.restarts > restarts)
+    status |= Status.ILL_CONDITIONED.where(~jnp.all(jnp.isfinite(own.mean)) & (skipped == 0))
     form = own.covariance
     if may_be_diffuse(own.prior, form):
         few = own.observations < len(form.free)
         status |= Status.UNDETERMINED.where(jnp.any(form.free) & few)
-        condition = jnp.max(form.stds() * form.norms)
-        status |= Status.ILL_CONDITIONED.where(
-            condition * jnp.finfo(condition.dtype).eps > _LARGEST_ROUNDING
-        )
+        status |= Status.ILL_CONDITIONED.where(_is_ill_conditioned(own))
     if own.opposed is not None:
         status |= Status.SEPARATED.where(separation.by_one_parameter(own.opposed))
     return status if data is None else status | _against_data(params, state, data, is_whole, status)
+
+
+def _is_ill_conditioned(state: FilterState) -> Array:
+    """Whether some columns are nearly dependent; or were taken to be, though the targets differ."""
+    form, mark, eps = state.covariance, state.dynamics.mark, jnp.finfo(state.mean.dtype).eps
+    # A direction that forgetting has left is unsure, and not ill-conditioned.
+    condition = jnp.max((form.stds() if mark is None else jnp.sqrt(mark)) * form.norms)
+    ratio = 1.0 if state.noise.totals is None else jnp.max(noise.ratios(state)[1])
+    rounding = squared_norm(16 * eps * divide(state.mean, state.prior.unit) * form.norms)
+    explained = jnp.max(divide(form.ignored[0] ** 2, form.ignored[1]))
+    return (eps * condition > _LARGEST_ROUNDING) | (explained > _SIGNIFICANT * ratio + rounding)
 
 
 def needs_data(params: PyTree, state: PyTree, data: Batch) -> bool:
@@ -87,21 +97,24 @@ def _against_data(
     if penalised or state.robustness is not None or count < 4 * layout.size + 8:
         return Status.SEPARATED.where(separated)
 
-    size = SAMPLE_ROWS if is_glm else min(max(128, count // 16), SAMPLE_ROWS)
-    stride = -(-count // size)
-    removable, squares, rows = _next_step(state, problem.take(lambda leaf: leaf[::stride]), stride)
-    # Sampling alone would let a step remove about d rows' worth of what is left.
-    tolerated = (5 * layout.size + 40) * (squares - removable) / (rows - layout.size)
-    tolerated = (
-        jnp.maximum(tolerated, 5 * layout.size + 40)
-        if is_glm
-        else jnp.minimum(tolerated, _TOLERATED * squares)
-    )
+    def is_far(size: int, bound: float, share: float) -> Array:
+        """Sampling alone would let a step remove about d rows' worth of what is left."""
+        stride = -(-count // size)
+        removable, squares, rows = _next_step(
+            state, problem.take(lambda leaf: leaf[::stride]), stride
+        )
+        left = (squares - removable) / (rows - layout.size)
+        if is_glm:
+            return removable > bound * jnp.maximum(left, 1)
+        return removable > jnp.clip(bound * left, share * squares, _TOLERATED * squares)
+
+    far = confirmed = lambda: is_far(SAMPLE_ROWS, 5 * layout.size + 40, _NOTICEABLE)
+    if not is_glm and count > _SCREENED_ROWS:  # most fits are healthy, and a few rows show that
+        suspect = is_far(_SCREENED_ROWS, 3 * layout.size + 22, 0)
+        far = lambda: suspect & rarely(suspect, confirmed, lambda: suspect)
     solved = False if state.first_batch is None else state.first_batch.rows > 0
     judged = jnp.logical_not(separated | solved | (status & Status.SEPARATED > 0))
-    return Status.SEPARATED.where(separated) | Status.NOT_CONVERGED.where(
-        judged & (removable > tolerated)
-    )
+    return Status.SEPARATED.where(separated) | Status.NOT_CONVERGED.where(judged & far())
 
 
 def _separated(state: FilterState, problem: Problem, layout: Layout) -> Array:

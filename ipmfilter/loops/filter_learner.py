@@ -131,5 +131,5 @@ class FilterLearner:
 
     def view(self, carry: FilterState) -> tuple[PyTree, FilterState]:
         return self.layout.params_at(carry.mean), carry._replace(
-            mean=self.layout.unflatten(carry.mean)
+            mean=self.layout.unflatten(carry.mean), sent=None if carry.sent is None else carry.mean
         )

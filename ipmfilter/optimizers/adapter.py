@@ -57,14 +57,20 @@ def as_transformation(options: Options) -> Filter:
             raise ValueError(f"{options.name}() needs `params`. {_BOTH_WAYS}")
         check_state(state)
         layout = Layout(params, state.mean)
-        state, room = state._replace(mean=layout.current(), predictions=None), state.predictions
+        mean, given = layout.current(), layout.flatten(params)
+        if state.sent is not None:  # after a diffuse start, an update can cancel all their digits
+            own = jnp.where(given == state.sent, layout.flatten(state.mean), mean)
+            mean = jax.lax.stop_gradient(own) + (mean - jax.lax.stop_gradient(mean))
+        state, room = state._replace(mean=mean, predictions=None), state.predictions
         state = dynamics.follow(options, state, layout)
+        value = extra.get("value")
         if (
             not passes_model(extra)
-            and extra.get("value") is not None
-            and not jnp.ndim(extra["value"])
+            and updates is not None
+            and value is not None
+            and not jnp.ndim(value)
         ):
-            state, extra["value"] = loss.height(options, state, layout, extra["value"])
+            state, extra["value"] = loss.height(options, state, layout, value, updates)
         noise_shape = () if options.learns_noise else state.noise.variance.shape
         problem = read_call(
             options.name, updates, layout, extra, options.likelihood, options.jacobian, noise_shape
@@ -83,9 +89,10 @@ def as_transformation(options: Options) -> Filter:
             state, predictions = finish(options, plan, state, layout, request.is_due), room
         else:
             state, predictions = learn(options, plan, state, problem, layout, state.steps)
-        updates = layout.updates(state.mean - layout.flatten(params))
+        updates = layout.updates(state.mean - given)
         return updates, state._replace(
             mean=layout.unflatten(state.mean),
+            sent=None if state.sent is None else given + layout.flatten(updates),
             steps=saturating_add(state.steps, int(not isinstance(request, Finish))),
             predictions=None if room is None else predictions,
         )

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from ipmfilter.control import divide, only_if, root_or_zero
 from ipmfilter.covariance.form import pseudo_observe
-from ipmfilter.kernels.observations import Innovations, Observations
+from ipmfilter.kernels.observations import Observations
 from ipmfilter.model.layout import Layout
 from ipmfilter.options import Options
 from ipmfilter.parts import noise
@@ -19,9 +19,9 @@ from ipmfilter.state import FilterState
 _EXACT_CEILING, _APPROXIMATE_CEILING = 1e6, 16.0
 _LINK_CEILING = 1e3  # on the variance of a feature's typical effect on a logit or log rate
 _DEPTH = 100.0  # how far below its ceiling a variance is put back
-# A variance that has outgrown its low-water mark by this factor is no longer excited. The mark
-# rises at this power of the forgetting rate, which a growing collinearity stays under.
-_UNEXCITED, _MARK_RATE = 1e3, 0.25
+# A variance that has outgrown its low-water mark by this factor is no longer excited. While it
+# stays near, the mark rises at this power of the forgetting rate, to follow a growing collinearity.
+_UNEXCITED, _NEAR, _MARK_RATE = 1e3, 4.0, 0.25
 
 
 class Dynamics(NamedTuple):
@@ -30,10 +30,7 @@ class Dynamics(NamedTuple):
     # These tell a direction that the data has left from one that is only ill-conditioned.
     norms: Array | None = None  # (d,): of the weighted design's columns
     mark: Array | None = None  # (d,): each variance's recent low
-
-    def unmarked(self, widened: Array | bool) -> "Dynamics":
-        """For when V has widened for another reason than forgetting."""
-        return self if self.mark is None else self._replace(mark=jnp.where(widened, 0, self.mark))
+    expected: Array | None = None  # (d,): the most that forgetting alone has made of it
 
     def decay(self, elapsed: Array) -> Array | None:
         if self.forgetting is None:
@@ -47,8 +44,8 @@ def initial_dynamics(options: Options, layout: Layout) -> Dynamics:
         process_var = per_parameter("process_var", process_var, layout)
     if options.forgetting is None:
         return Dynamics(process_var, None)
-    norms, mark = (jnp.zeros(layout.size, layout.dtype) for _ in range(2))
-    return Dynamics(process_var, jnp.array(options.forgetting, layout.dtype), norms, mark)
+    vectors = (jnp.zeros(layout.size, layout.dtype) for _ in range(3))
+    return Dynamics(process_var, jnp.array(options.forgetting, layout.dtype), *vectors)
 
 
 def follow(options: Options, state: FilterState, layout: Layout) -> FilterState:
@@ -80,18 +77,16 @@ def drift(state: FilterState, elapsed: Array) -> FilterState:
     return state._replace(covariance=state.covariance.add_variance(variance), held=held)
 
 
-def forget(
-    plan: Plan, state: FilterState, rows: Observations, seen: Innovations, weight: Array
-) -> FilterState:
+def forget(plan: Plan, state: FilterState, rows: Observations, weight: Array) -> FilterState:
     """Ages all but V, which the measurement update ages."""
     if rows.decay is None:
         return state
     fade, own = rows.fade(), state.dynamics
     if plan.affine:
-        rise = jnp.exp(jnp.minimum(_MARK_RATE * jnp.sum(rows.decay), 30))
-        own = own._replace(norms=rows.column_norms(own.norms, weight), mark=own.mark * rise)
-    if seen.diffuse is not None:
-        own = own.unmarked(jnp.any(seen.diffuse > 0))
+        growth = lax.stop_gradient(jnp.exp(jnp.minimum(jnp.sum(rows.decay), 30)))
+        norms = rows.column_norms(own.norms, weight)
+        mark = jnp.where(own.expected < _NEAR * own.mark, own.mark * growth**_MARK_RATE, own.mark)
+        own = own._replace(norms=norms, mark=mark, expected=own.expected * growth)
     held = None if state.held is None else state.held.scaled(fade, fade)
     prior = state.prior._replace(faded=state.prior.faded * fade)
     return state._replace(prior=prior, held=held, dynamics=own)
@@ -105,7 +100,7 @@ def stop_windup(options: Options, plan: Plan, state: FilterState) -> FilterState
     """
     if options.forgetting is None:
         return state
-    variances, (_, forgetting, norms, mark) = lax.stop_gradient(
+    variances, (_, forgetting, norms, mark, expected) = lax.stop_gradient(
         (state.covariance.variances(), state.dynamics)
     )
     ceiling, depth = jnp.full_like(variances, jnp.inf), _DEPTH
@@ -118,18 +113,21 @@ def stop_windup(options: Options, plan: Plan, state: FilterState) -> FilterState
         rows = min(0.01 / float(jnp.finfo(variances.dtype).eps), 1e8)
         rows = rows if options.is_gaussian else _LINK_CEILING
         typical = norms**2 * (1 - forgetting)
-        mark = jnp.where(mark > 0, jnp.minimum(mark, variances), variances)
+        # A new direction, a restart or a new epoch widens V too, and that is no wind-up.
+        mark = jnp.minimum(
+            mark + jnp.where(variances > 1.1 * expected, variances - expected, 0), variances
+        )
         unexcited = jnp.maximum(
             divide(jnp.full_like(typical, rows), typical, jnp.inf), _UNEXCITED * mark
         )
         ceiling = jnp.minimum(ceiling, unexcited)
 
-    def unwind(belief: tuple[Any, Array]) -> tuple[Any, Array]:
+    def unwind(form: Any) -> Any:
         high = variances > ceiling * depth**-0.5  # those close to it go along, so this is seldom
         amplitude = root_or_zero(jnp.where(high, depth / ceiling, 0))
-        form = pseudo_observe(belief[0], amplitude, jnp.zeros_like(amplitude))[0]
-        lowered = lax.stop_gradient(form.variances()) * depth ** (1 - _MARK_RATE) / _UNEXCITED
-        return form, jnp.where(high, jnp.minimum(mark, lowered), mark)
+        return pseudo_observe(form, amplitude, jnp.zeros_like(amplitude))[0]
 
-    form, mark = only_if(jnp.any(variances > ceiling), unwind, (state.covariance, mark))
-    return state._replace(covariance=form, dynamics=state.dynamics._replace(mark=mark))
+    form = only_if(jnp.any(variances > ceiling), unwind, state.covariance)
+    return state._replace(
+        covariance=form, dynamics=state.dynamics._replace(mark=mark, expected=variances)
+    )

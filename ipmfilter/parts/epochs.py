@@ -146,17 +146,12 @@ def _is_settled(state: FilterState, last: Newton) -> Array:
 def _discounted(state: FilterState, kept: Array) -> FilterState:
     learned = state.noise
     if learned.totals is not None:  # the parameters fitted stay as many
-        factors = jnp.stack([kept, kept, jnp.ones_like(kept)])[:, None]
+        factors = jnp.stack([kept, kept, jnp.ones_like(kept), kept])[:, None]
         learned = learned._replace(
             totals=learned.totals * factors, remainder=learned.remainder * factors
         )
     held = None if state.held is None else state.held.scaled(kept, kept)
-    return state._replace(
-        covariance=state.covariance.inflate(1 / kept),
-        noise=learned,
-        held=held,
-        dynamics=state.dynamics.unmarked(True),
-    )
+    return state._replace(covariance=state.covariance.inflate(1 / kept), noise=learned, held=held)
 
 
 def _toward_prior(state: FilterState, kept: Array, sizes: tuple[int, ...]) -> FilterState:

@@ -34,7 +34,8 @@ def initial_state(options: Options, params: PyTree) -> FilterState:
         first_batch=None,
         information=start.initial_information(options, own, form, held),
         opposed=jnp.zeros((3, layout.size), bool) if may_separate else None,
-        loss_range=jnp.zeros(2, layout.dtype),
+        sent=jnp.copy(own.origin) if prior.may_be_diffuse(own, form) else None,
+        loss_range=jnp.zeros(3, layout.dtype),
         last_log_evidence=jnp.zeros((), layout.dtype),
         **{name: jnp.zeros((), jnp.int32) for name in counters.split()},
     )

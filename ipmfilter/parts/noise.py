@@ -35,7 +35,8 @@ class Noise(NamedTuple):
     variance: Array  # what rows are weighed by; zero until known
     weight: Array  # the mean of the weights that were given
     weighted: Array  # how many observations had one
-    totals: Array | None = None  # (3, slots): squared errors, observations, and parameters fitted
+    # (4, slots): squared errors, observations, parameters fitted, and observations given up.
+    totals: Array | None = None
     remainder: Array | None = None  # what rounding dropped from the totals
     feeds: Array | None = None  # (slots, d): which outputs each parameter has moved, when pooled
 
@@ -66,7 +67,8 @@ class Noise(NamedTuple):
         """Adds squared errors, given for each parameter, to the outputs concerned."""
         if self.feeds is None:
             return self
-        return self.added(jnp.zeros_like(self.totals).at[0].set(self.shares() @ squares))
+        counted = 1 - divide(self.totals[3], self.totals[3] + moments(self.totals)[1])
+        return self.added(jnp.zeros_like(self.totals).at[0].set(self.shares() @ squares * counted))
 
 
 def initial_noise(options: Options, layout: Layout, may_pool: bool) -> Noise:
@@ -74,7 +76,7 @@ def initial_noise(options: Options, layout: Layout, may_pool: bool) -> Noise:
     weights = jnp.zeros((), dtype), jnp.zeros((), jnp.int32)
     if not options.learns_noise:
         return Noise(jnp.array(options.noise_at(0) if options.is_gaussian else 1, dtype), *weights)
-    totals, remainder = (jnp.zeros((3, SLOTS), dtype) for _ in range(2))
+    totals, remainder = (jnp.zeros((4, SLOTS), dtype) for _ in range(2))
     feeds = jnp.zeros((SLOTS, layout.size), bool) if may_pool else None
     return Noise(jnp.zeros(SLOTS, dtype), *weights, totals, remainder, feeds)
 
@@ -199,7 +201,7 @@ def ratios(state: FilterState) -> tuple[Array, Array]:
 
 class Pooled(NamedTuple):
     noise: Noise
-    before: Array  # (3, n, slots): the totals as each row found them; or only the first row
+    before: Array  # (4, n, slots): the totals as each row found them; or only the first row
     log_evidence: Array  # of the errors' sizes, with λ integrated out
 
 
@@ -210,7 +212,7 @@ def learn_pooled(state: FilterState, rows: Observations, seen: Innovations, shar
     # `penalty.refresh` counts the parameters fitted under a prior. This bridges the rows between.
     fitted = jnp.where(finite, (gain / (1 + gain)) ** 2 * beside_prior, 1)
     count = jnp.where(seen.weight > 0, share, 0)
-    increments = by_slot(jnp.stack([squares, count, count * fitted]))
+    increments = by_slot(jnp.stack([squares, count, count * fitted, jnp.zeros_like(count)]))
     before = noise.totals[:, None, : increments.shape[-1]]
 
     fades = jnp.ones_like(increments[:1])

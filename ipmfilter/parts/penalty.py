@@ -220,13 +220,12 @@ def _balance(state: FilterState, swap: Callable[[Array], FilterState]) -> Filter
         else:
             from_prior = jnp.diag(times(form, curvature))
         fitted = ((form.variances() > 0) - from_prior) * state.prior.faded
-        squares, count, fitted = new.noise.totals[0], new.noise.totals[1], shares @ fitted
-        # A fit that improves this much cancels the squares' digits. They then count as a guess.
-        cancelled = squares < 10 * eps**0.5 * state.noise.totals[0]
-        squares = jnp.where(cancelled, jnp.abs(squares) * divide(2.0, count - fitted, 1), squares)
-        totals = jnp.stack(
-            [squares, jnp.where(cancelled, jnp.minimum(count, fitted + 2), count), fitted]
-        )
+        (squares, count, _, lost), fitted = new.noise.totals, shares @ fitted
+        # A fit that improves this much cancels the squares' digits, so they count for two rows.
+        cancelled = (squares < 10 * eps**0.5 * state.noise.totals[0]) & (count - fitted > 2)
+        given_up = jnp.where(cancelled, count - fitted - 2, 0)
+        squares = jnp.where(cancelled, jnp.abs(squares) * divide(2.0, count - fitted), squares)
+        totals = jnp.stack([squares, count - given_up, fitted, lost + given_up])
         remainder = jnp.where(cancelled[None], 0, new.noise.remainder).at[2].set(0)
         new = new._replace(noise=new.noise._replace(totals=totals, remainder=remainder))
         return new, jnp.maximum(noise.ratios(new)[1], least)
@@ -235,6 +234,8 @@ def _balance(state: FilterState, swap: Callable[[Array], FilterState]) -> Filter
         unsettled = jnp.any(jnp.abs(last[1] / last[0].held.level - 1) > eps**0.5)
         return only_if((number == 0) | unsettled, one_round, last), None
 
-    ample = (state.noise.totals[1] > jnp.sum(shares, axis=1) + 1).astype(shares.dtype)
+    ample = (state.noise.totals[1] + state.noise.totals[3] > jnp.sum(shares, axis=1) + 1).astype(
+        shares.dtype
+    )
     start = jnp.where(ample @ shares > 0.5, least, current)
     return lax.scan(until_settled, (state, start), jnp.arange(_NOISE_ROUNDS))[0][0]

@@ -65,7 +65,7 @@ def initial_form(options: Options, prior: Prior, sizes: tuple[int, ...]) -> Any:
         )
     if dense is not None:
         return Full(dense)
-    return Diffuse.knowing_nothing(form) if may_be_diffuse(prior, form) else form
+    return Diffuse.of(form.root, True) if may_be_diffuse(prior, form) else form
 
 
 def may_be_diffuse(prior: Prior, form: Any) -> bool:
@@ -87,8 +87,7 @@ def enter(options: Options, plan: Plan, state: FilterState, layout: Layout) -> F
 def leave(plan: Plan, state: FilterState) -> FilterState:
     if plan.prior == "diffuse" or not may_be_diffuse(state.prior, state.covariance):
         return state
-    none = jnp.zeros_like(state.prior.unit)
-    return state._replace(covariance=Diffuse(state.covariance.root, none > 0, none))
+    return state._replace(covariance=Diffuse.of(state.covariance.root, False))
 
 
 def given_unit(options: Options, layout: Layout) -> Array:

@@ -118,7 +118,6 @@ def recover(
         covariance=form,
         held=held,
         noise=learned,
-        dynamics=state.dynamics.unmarked(jnp.any(stuck)),
         robustness=state.robustness._replace(run=jnp.where(stuck, 0, run)),
         restarts=saturating_add(state.restarts, jnp.any(stuck).astype(jnp.int32)),
     )
