@@ -8,10 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from ipmfilter.control import norm
+from ipmfilter.covariance.diffuse import Diffuse
+from ipmfilter.kernels.least_squares import triangle
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.parts import first_rows, noise, penalty
 from ipmfilter.parts.prior import may_be_diffuse
 from ipmfilter.state import FORMAT, FilterState
+
+_LARGEST_CONDITION = 1e3
 
 
 def migrate(saved: Any, optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
@@ -91,12 +96,7 @@ def _from_format_1(saved: Mapping, blank: FilterState, params: PyTree) -> Filter
         )
         prior = prior._replace(calibration=known._replace(least=0 * known.least))
     if may_be_diffuse(prior, blank.covariance):
-        root = read(blank.covariance.root, "covariance.root")
-        unseen, inverse = prior.unit == 0, jnp.linalg.inv(root)
-        root = jnp.where(unseen[None] | unseen[:, None], jnp.diag(unseen), _without(root, unseen))
-        form = blank.covariance._replace(
-            root=root, free=unseen, norms=jnp.where(unseen, 0, jnp.linalg.norm(inverse, axis=1))
-        )
+        form = _diffuse(read(blank.covariance.root, "covariance.root"), prior.unit == 0)
     else:
         form = read(blank.covariance, "covariance")
     epoch = blank.epoch._replace(**fields(blank.epoch, "epoch.", "number start end share"))
@@ -135,15 +135,14 @@ def _from_format_1(saved: Mapping, blank: FilterState, params: PyTree) -> Filter
     return jax.lax.cond(state.rows > 0, first_rows.closed, lambda same: same, state)
 
 
-def _without(root: Array, unseen: Array) -> Array:
-    """The same V for the other parameters, in their own rows. Most often they are there already."""
-    return jnp.where(
-        jnp.any(unseen),
-        jnp.linalg.qr(
-            jnp.concatenate([jnp.where(unseen[None], 0, root), jnp.diag(unseen)]), mode="r"
-        ),
-        root,
-    )
+def _diffuse(root: Array, unseen: Array) -> Diffuse:
+    """The same V, with infinite variance for the parameters that no row has touched."""
+    if jnp.any(unseen):  # the others' root must lie in their own rows
+        root = triangle(jnp.where(unseen[None], 0, root), jnp.diag(unseen))
+        root = jnp.where(unseen[None] | unseen[:, None], jnp.diag(unseen), root)
+    # The stand-in made collinear columns look ill-conditioned, which is no cause for alarm.
+    norms = jnp.minimum(norm(jnp.linalg.inv(root)), _LARGEST_CONDITION / norm(root, axis=0))
+    return Diffuse.of(root, False)._replace(free=unseen, norms=jnp.where(unseen, 0, norms))
 
 
 def _noise_from_format_1(
