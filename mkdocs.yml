@@ -13,6 +13,7 @@ nav:
   - Training loops: loops.md
   - Streams and drift: streams.md
   - Uncertainty: uncertainty.md
+  - Batch answers and status: solving.md
   - Sweeps: sweeps.md
   - Benchmarks: benchmarks.md
   - API: api.md

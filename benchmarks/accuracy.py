@@ -25,6 +25,7 @@ def linear_digits(case: nist.Certified) -> list[Any]:
     estimates = [
         ipmfilter.fit(ipmfilter.kalman(), jnp.dot, start, x, y).params,
         by_update(ipmfilter.kalman(), x, y)[0],
+        ipmfilter.solve(ipmfilter.kalman(), jnp.dot, start, x, y).params,
         ipmfilter.fit(wide, jnp.dot, start, x, y).params,
         by_update(wide, x, y)[0],
         peers.dynamax(jnp.dot, start, jnp.asarray(x), jnp.asarray(y), 1e30)[1],
@@ -32,7 +33,8 @@ def linear_digits(case: nist.Certified) -> list[Any]:
         peers.padasip(x, y, 1e30)[1],
         sm.RecursiveLS(y, x).fit().params,
     ]
-    return [case.name, *(f"{nist.digits(estimate, case.values):.1f}" for estimate in estimates)]
+    digits = [nist.qr_digits(case), *(nist.digits(estimate, case.values) for estimate in estimates)]
+    return [case.name, *(f"{count:.1f}" for count in digits)]
 
 
 def float32_errors(size: int, rows: int) -> list[Any]:
@@ -135,8 +137,10 @@ def main() -> None:
         )
         header = [
             "set",
+            "batch QR",
             "`kalman()`, `fit`",
             "`kalman()`, `update`",
+            "`kalman()`, `solve`",
             "1e30, `fit`",
             "1e30, `update`",
             "dynamax",
@@ -149,7 +153,7 @@ def main() -> None:
         )
 
         page.text(
-            "## NIST nonlinear sets\n\nFull-batch `ekf(iterations=1000)` in float64. A set is "
+            "## NIST nonlinear sets\n\n`solve` with `ekf()` in float64. A set is "
             "solved with 4 digits in the parameters and 2 in their standard deviations."
         )
         cases = [nist.read(path) for path in sorted(data.glob("nist/nonlinear/*.dat"))]

@@ -58,8 +58,12 @@ def measure(kind: str, size: int) -> dict[str, float]:
         ours(model, start, x, y, work.batch_size, noise_var=v)[1].log_evidence
     )
     scanned = lambda x, y: by_update(ipmfilter.ekf(**unit), x, y, work.batch_size, model, start)
+    solving = lambda x, y: ipmfilter.solve(ipmfilter.ekf(), model, start, x, y, iterations=10)
     times = {
         "plain": time_jax(ours, work).seconds,
+        "no prior, learned noise": time_jax(ours, work, noise_var=None, prior_var=None).seconds,
+        "a prior, learned noise": time_jax(ours, work, noise_var=None).seconds,
+        "`solve`, at most 10 steps": time_compiled(solving, x, y).seconds / len(y),
         "`forgetting=0.999`": time_jax(ours, work, forgetting=0.999).seconds,
         "`outlier_threshold=4`, 1% outliers": time_jax(
             ours, work._replace(y=spiked), outlier_threshold=4

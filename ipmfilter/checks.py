@@ -51,7 +51,7 @@ def as_array(name: str, value: Any) -> Any:
         return jnp.asarray(value)
     try:
         if np.ma.isMaskedArray(value):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         array = np.asarray(value)
         if array.dtype.kind in "USmMc":
             raise TypeError(f"found dtype {array.dtype}")

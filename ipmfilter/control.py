@@ -14,6 +14,9 @@ from jax.custom_batching import custom_vmap
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+#: In `X | MaybeNone`, as in typeshed: the options decide whether it is None, and callers know.
+MaybeNone = Any
+
 # Up to this length a fused multiply and sum beats a library call.
 FUSED_LENGTH = 16
 
@@ -134,7 +137,7 @@ def norm(vectors: Array, axis: int = -1) -> Array:
     return jnp.squeeze(largest, axis) * root_or_zero(squares)
 
 
-def divide(top: Array, bottom: Array, default: Array | float = 0.0) -> Array:
+def divide(top: Array | float, bottom: Array, default: Array | float = 0.0) -> Array:
     """`top / bottom`, or `default` where `bottom` is not positive, with finite gradients."""
     defined = bottom > 0
     return jnp.where(defined, top / jnp.where(defined, bottom, 1), default)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ipmfilter.checks import as_array, require, require_count
-from ipmfilter.control import is_traced
+from ipmfilter.control import MaybeNone, is_traced
 from ipmfilter.covariance.form import Covariance
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
@@ -43,8 +43,8 @@ class Options:
     outlier_threshold: Any
     packed: Packed
     iterations: int | None
-    covariance: Covariance | None  # None keeps V fixed
-    penalty: Callable[[PyTree], Any] | None
+    covariance: Covariance | MaybeNone  # None keeps V fixed
+    penalty: Callable[[PyTree], Any] | MaybeNone
     jacobian: str
     trainable: tuple[tuple[Any, ...], Any]  # flattened, to be hashable
     fading_rows: int  # the most rows between two checks for wind-up

@@ -166,7 +166,7 @@ def _units(state: FilterState, params: PyTree) -> tuple[Layout, Array]:
 @functools.partial(jax.jit, static_argnames="model")
 @jax.default_matmul_precision("highest")
 def _predict(
-    belief: Posterior, model: Model, inputs: PyTree, elapsed: Array, weights: Array | None
+    belief: Posterior, model: Model, inputs: PyTree, elapsed: Array, weights: Any
 ) -> Prediction:
     state, likelihood = belief._state, belief._state.likelihood.unpack()
     layout, (variance, unit) = Layout(belief.mean, state.mean), _scales(state)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 from jax import Array
 
+from ipmfilter.control import MaybeNone
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Packed
 
@@ -43,12 +44,12 @@ class FilterState(NamedTuple):
     covariance: Any
     likelihood: Packed
     prior: "Prior"
-    held: "Held | None"
+    held: "Held | MaybeNone"
     noise: "Noise"
     dynamics: "Dynamics"
-    robustness: "Robustness | None"
+    robustness: "Robustness | MaybeNone"
     epoch: "Epoch"
-    first_batch: "FirstBatch | None"
+    first_batch: "FirstBatch | MaybeNone"
     information: Array | None  # see `parts.start`
     opposed: Array | None  # see `parts.separation`
     sent: Array | None  # (d,): what the last `updates` make of the parameters, rounding included
@@ -61,7 +62,7 @@ class FilterState(NamedTuple):
     restarts: Array
     status: Array  # the flags of a batch solution, until other rows come
     last_log_evidence: Array
-    predictions: Array | None = None  # room that `fit` lends to a wrapped filter for one step
+    predictions: Array | MaybeNone = None  # room that `fit` lends to a wrapped filter for one step
 
 
 def _is_filter(node: Any) -> bool:

@@ -67,7 +67,7 @@ def step(
     prediction = setting.outputs(row, state.mean)
 
     # Linearise the likelihood. The model was linearised once for the batch.
-    point = None if options.is_gaussian else setting.outputs(row, around)
+    point: Any = None if options.is_gaussian else setting.outputs(row, around)
     if plan.safeguards:
         mode = iteration.expansion_point(options.likelihood, plan, state, row, prediction, may_move)
         point = jnp.where(may_move, mode, point)

@@ -46,9 +46,13 @@ def test_reproduce_reaches_the_published_levels(tmp_path, capsys):
     assert len(list(tmp_path.glob("*.png"))) == 4
 
 
-def test_the_demonstration_beats_one_pass_of_adam(tmp_path, capsys):
+def test_the_demonstration_beats_one_pass_of_adam_and_backtests_like_float64(tmp_path, capsys):
     main(["demo", "--out", str(tmp_path)])
-    mean, adam, filtered = map(float, re.findall(r" (\d\d\.\d)\b", capsys.readouterr().out))
+    printed = capsys.readouterr().out
+    mean, adam, filtered = map(float, re.findall(r" (\d\d\.\d)\b", printed))
+    last_week, refitted, backtest = map(float, re.findall(r" (\d\.\d{3})$", printed, re.M))
+    assert backtest == pytest.approx(refitted, abs=0.002) and backtest < last_week
+    assert (tmp_path / "co2.png").exists()
     assert filtered < adam < mean and (tmp_path / "diabetes.png").exists()
 
 

@@ -161,13 +161,30 @@ DUMMIES = np.column_stack([np.ones(200), np.eye(3)[np.arange(200) % 3, 1:]])
 T, Y, GROWTH, START = growth_curve()
 WRONG = {
     "sorted-curve": (Status.NOT_CONVERGED, lambda run: run(ekf(), GROWTH, START, T, Y)),
-    "too-few-rows": (Status.UNDETERMINED, lambda run: run(kalman(), jnp.dot, jnp.zeros(9), *regression(5, 9))),
+    "too-few-rows": (
+        Status.UNDETERMINED,
+        lambda run: run(kalman(), jnp.dot, jnp.zeros(9), *regression(5, 9)),
+    ),
     "separable": (Status.SEPARATED, lambda run: logistic(X, X.sum(1) > 0, run)),
-    "a-category-never-succeeds": (Status.SEPARATED, lambda run: logistic(DUMMIES, (X[:, 1] > 0) & (np.arange(200) % 3 > 0), run)),
-    "nearly-collinear": (Status.ILL_CONDITIONED, lambda run: run(kalman(), jnp.dot, jnp.zeros(2), X[:, :2] + [0, 6e4], X[:, 1] + X[:, 2])),
-    "taken-for-collinear": (Status.ILL_CONDITIONED, lambda run: run(kalman(), jnp.dot, jnp.zeros(2), X[:, :2] + [0, 1e6], X[:, 1] + 0.1 * X[:, 2])),
-    "broken-row": (Status.SKIPPED_ROWS, lambda run: run(kalman(), jnp.dot, jnp.zeros(3), np.where(X > 2, np.nan, X), X[:, 1])),
-}  # fmt: skip
+    "a-category-never-succeeds": (
+        Status.SEPARATED,
+        lambda run: logistic(DUMMIES, (X[:, 1] > 0) & (np.arange(200) % 3 > 0), run),
+    ),
+    "nearly-collinear": (
+        Status.ILL_CONDITIONED,
+        lambda run: run(kalman(), jnp.dot, jnp.zeros(2), X[:, :2] + [0, 6e4], X[:, 1] + X[:, 2]),
+    ),
+    "taken-for-collinear": (
+        Status.ILL_CONDITIONED,
+        lambda run: run(
+            kalman(), jnp.dot, jnp.zeros(2), X[:, :2] + [0, 1e6], X[:, 1] + 0.1 * X[:, 2]
+        ),
+    ),
+    "broken-row": (
+        Status.SKIPPED_ROWS,
+        lambda run: run(kalman(), jnp.dot, jnp.zeros(3), np.where(X > 2, np.nan, X), X[:, 1]),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", WRONG)

@@ -241,8 +241,10 @@ class Objective:
             return moves, (usable, norm(local.residual.reshape(shape)), *sums)
 
         none = jnp.zeros((self.weight.shape[1], len(point)), bool)
-        moves, (usable, error, *rest) = self.problem.scan(visit, none, self.chunk_rows, self.weight)
-        return Assessment(usable, divide(error, jnp.sqrt(self.ages)), *rest, moves)
+        moves, (usable, error, leverage, saturated) = self.problem.scan(
+            visit, none, self.chunk_rows, self.weight
+        )
+        return Assessment(usable, divide(error, jnp.sqrt(self.ages)), leverage, saturated, moves)
 
     def totals(self, error: Array, leverage: Array, kept: Array) -> Array:
         """As in `noise.Noise`."""

@@ -1,7 +1,7 @@
 """Rounds of Levenberg-Marquardt, between estimates of λ and of which rows to leave out."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -86,7 +86,7 @@ def _rounds(
 
     zero = jnp.int32(0)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(minimise, *start, zero)[0])
-    first = blank._replace(point=start[0]), *start[1:], zero, zero, jnp.array(False)
+    first: Any = blank._replace(point=start[0]), *start[1:], zero, zero, jnp.array(False)
     return lax.while_loop(lambda carry: ~carry[-1], advance, first)[0]
 
 

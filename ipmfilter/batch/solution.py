@@ -155,6 +155,7 @@ def _with_belief(
 
     if held is not None:
         held, offset = penalty.initial_held(options, prior, covariance), prior.offset(mean)
+        assert held is not None
         if options.penalty is not None:
             cost = lambda u: penalty.flat_penalty(options, objective.layout)(
                 prior.origin + prior.unit * u

@@ -20,7 +20,7 @@ class Blocks(NamedTuple):
     """Consecutive runs of equal blocks, each run of shape (blocks, size, size)."""
 
     roots: tuple[Array, ...]
-    exact, learns = False, True
+    exact, learns = False, True  # type: ignore[misc]
 
     def _split(self, vectors: Array) -> list[Array]:
         """(..., d) as one (blocks, ..., size) array a run."""

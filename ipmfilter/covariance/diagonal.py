@@ -17,7 +17,7 @@ class Diagonal(NamedTuple):
     """V = diag(variance)."""
 
     variance: Array
-    exact, learns = False, True
+    exact, learns, correlates = False, True, False  # type: ignore[misc]
 
     def whiten(self, vectors: Array) -> Array:
         return vectors * jnp.broadcast_to(jnp.sqrt(self.variance), vectors.shape)

@@ -27,7 +27,7 @@ class Diffuse(NamedTuple):
     free: Array
     norms: Array  # of the weighted design's columns
     ignored: Array  # see `kernels.diffuse.Belief`
-    exact, learns = True, True
+    exact, learns = True, True  # type: ignore[misc]
 
     @classmethod
     def of(cls, root: Array, is_free: bool) -> "Diffuse":
@@ -108,12 +108,7 @@ class Diffuse(NamedTuple):
             norms = row.column_norms(self.norms, jnp.where(row.weight > 0, 1e-30, 0))
             form = self.inflate(row.growth()[0])._replace(norms=norms)
         singles, start = transposed(row._replace(decay=None)), diffuse.Belief(*form, mean)
-        if row.weight.size == 1:
-            first = Observations(*(None if field is None else field[0] for field in singles))
-            belief, seen = diffuse.observe(start, first)
-            seen = Innovations(*(field[None] for field in seen if field is not None))
-        else:
-            belief, seen = lax.scan(diffuse.observe, start, singles)
+        belief, seen = lax.scan(diffuse.observe, start, singles)
         return Diffuse(*belief[:4]), belief.mean, transposed(seen)
 
     def block_kernels(self) -> list[Callable[[Observations], Attempt]]:

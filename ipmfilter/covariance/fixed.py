@@ -14,7 +14,7 @@ class Fixed(NamedTuple):
     """V = rootᵀ root for ever, or I when there is no root."""
 
     root: Array | None
-    exact, learns = False, False
+    exact, learns = False, False  # type: ignore[misc]
 
     def whiten(self, vectors: Array) -> Array:
         return vectors if self.root is None else vectors @ self.root.T

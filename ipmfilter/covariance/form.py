@@ -13,12 +13,10 @@ class Form(Protocol):
     """V = FᵀF, stored in some way, as a `NamedTuple` of arrays.
 
     Parameters are measured in prior standard deviations, so every form starts at V = I.
-    """
 
-    #: Whether it holds all of V, so that the filter of a linear model is exact.
-    exact: bool
-    #: Whether V changes with the data.
-    learns: bool
+    A form also declares two class attributes. `exact`: it holds all of V, so that the filter of a
+    linear model is exact. `learns`: V changes with the data.
+    """
 
     def whiten(self, vectors: Array) -> Array:
         """Fh for each h along the last axis."""

@@ -24,7 +24,7 @@ class Full(NamedTuple):
     """V = rootᵀ root."""
 
     root: Array
-    exact, learns = True, True
+    exact, learns = True, True  # type: ignore[misc]
 
     def whiten(self, vectors: Array) -> Array:
         if vectors.size == len(self.root):
@@ -123,7 +123,7 @@ class Streaming(NamedTuple):
 
     waiting: Root
     growth: Array
-    exact, learns = True, True
+    exact, learns = True, True  # type: ignore[misc]
 
     def whiten(self, vectors: Array) -> Array:
         return self.close().whiten(vectors)

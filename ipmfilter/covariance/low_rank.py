@@ -23,7 +23,7 @@ class LowRank(NamedTuple):
 
     diagonal: Array  # (d,)
     factor: Array  # (rank, d)
-    exact, learns = False, True
+    exact, learns = False, True  # type: ignore[misc]
 
     def _root(self) -> tuple[Array, Array, Array]:
         """s, U and M of the root F = (I - Uᵀ M U) diag(s)."""

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from ipmfilter.experiments.backtest import backtest
 from ipmfilter.experiments.demo import demo
 from ipmfilter.experiments.reproduce import reproduce
 
@@ -13,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     papers = commands.add_parser("reproduce", help="redraw the papers' figures")
     papers.add_argument("--seeds", type=int, default=64, help="runs a curve (default: 64)")
-    real = commands.add_parser("demo", help="learn real data in one pass, beside Adam")
+    real = commands.add_parser("demo", help="learn real data in one pass, and backtest a series")
     for command in papers, real:
         command.add_argument("--out", type=Path, default=Path("out"), help="folder for PNG files")
     options = parser.parse_args(arguments)
@@ -24,5 +25,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             reproduce(options.out, options.seeds)
         else:
             demo(options.out)
+            backtest(options.out)
     except (ImportError, OSError) as error:
         parser.exit(1, f"ipmfilter: {error}\n")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import matvec, root_or_zero, vecmat
+from ipmfilter.control import MaybeNone, matvec, root_or_zero, vecmat
 
 Carry = TypeVar("Carry")
 
@@ -18,7 +18,7 @@ class Observations(NamedTuple):
     jacobian: Array  # (n, k, d)
     residual: Array  # (n, k)
     weight: Array  # (n, k); zero where nothing was observed
-    gate: Array | None = None  # (n, k); largest squared standardised innovation that is kept
+    gate: Array | MaybeNone = None  # (n, k); largest squared standardised innovation that is kept
     decay: Array | None = None  # (n,); minus the log of the forgetting before each row
 
     def growth(self) -> Array:

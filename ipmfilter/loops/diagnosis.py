@@ -140,7 +140,7 @@ def _next_step(state: FilterState, sample: Problem, stride: int) -> tuple[Array,
     if isinstance(likelihood, Gaussian):
         outputs = rows.target.shape[1]
         given = state.noise.totals is None
-        variance = jnp.resize(variance, outputs) if given else noise.by_output(variance, outputs)
+        variance = jnp.resize(variance, (outputs,)) if given else noise.by_output(variance, outputs)
         rows = rows._replace(weight=divide(rows.weight, variance[None]))
     _, _, matrix, residual = solver.local_model(
         rows.weight, rows.expand(likelihood, rows.outputs, prior.unit)

@@ -171,8 +171,8 @@ def prepare(
     if options is None:
         found = filter_states(jax.eval_shape(optimizer.init, params) if state is None else state)
         own = found[0].likelihood if found else None
-        if found and state is None:  # with its arrays, and not their shapes
-            own = filter_states(optimizer.init(params))[0].likelihood if own.arrays else own
+        if own is not None and own.arrays and state is None:  # these are only their shapes
+            own = filter_states(optimizer.init(params))[0].likelihood
     else:
         own = options.packed
         if state is not None:

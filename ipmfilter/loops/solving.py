@@ -7,6 +7,7 @@ import jax
 import optax
 
 from ipmfilter.checks import require_count
+from ipmfilter.control import MaybeNone
 from ipmfilter.loops.diagnosis import status_of
 from ipmfilter.loops.fitting import prepare
 from ipmfilter.loops.optax_learner import update_filter
@@ -64,7 +65,7 @@ def solve(
 
 @functools.partial(jax.jit, static_argnames=("loop", "iterations"))
 def _solve(
-    loop: Loop, iterations: int | None, options: Options | None, params: PyTree, arrays: Any
+    loop: Loop, iterations: int | None, options: Options | MaybeNone, params: PyTree, arrays: Any
 ) -> FitResult:
     optimizer = optax.with_extra_args_support(loop.optimizer or as_transformation(options))
     x, y, weights = arrays

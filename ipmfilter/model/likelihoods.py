@@ -90,7 +90,7 @@ class Packed(NamedTuple):
 def pack(likelihood: Likelihood) -> Packed:
     leaves, structure = jax.tree.flatten(vars(likelihood))
     is_array = lambda leaf: isinstance(leaf, jax.Array | np.ndarray)
-    constants = tuple(None if is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+    constants: Any = tuple(None if is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
     kind: Any = type(likelihood)
     return _packed_type(kind, structure, constants)(tuple(filter(is_array, leaves)))
 

@@ -300,8 +300,8 @@ def from_function(
     def take(select: Callable[[Array], Array]) -> Problem:
         shape = target.shape + (classes,) * likelihood.has_classes
         some = lambda params: select(jnp.reshape(predict_fn(params), shape))
-        chosen = jax.tree.map(select, (jnp.asarray(target), weights))
-        return from_function(some, *chosen, layout, likelihood, choice)
+        own = None if weights is None else select(weights)
+        return from_function(some, select(jnp.asarray(target)), own, layout, likelihood, choice)
 
     return Problem(Data(rows, weights), target.shape[1:], classes, linearise, predict_fn, take)
 

@@ -89,7 +89,7 @@ def kalman(
         θ += V x e / (λ + xᵀVx)        V -= V x xᵀ V / (λ + xᵀVx)
 
     It is exact at any batch size. With no arguments it gives ordinary least squares and its
-    standard errors, in any units. The options are those of `ekf`.
+    standard errors, in any units, from an exact diffuse start. The options are those of `ekf`.
 
     Example:
         >>> import ipmfilter, jax.numpy as jnp
@@ -138,17 +138,17 @@ def ekf(
         noise_var: λ. A number, one an output, or a schedule of the update count.
             Left out, it is learned: for each output, or as one number past 32 outputs.
         prior_var: V₀ around the starting parameters, as a number or a pytree prefix.
-            Left out, it is scaled from the data.
+            Left out, an affine model has no prior, and any other a default scaled from the data.
         prior_cov: a dense V₀ instead, over the trainable parameters in `ravel_pytree` order.
         iterations: the most inner steps. Above 1 the model is relinearised, and the
-            observation still counts once. By default there is one step; with
-            another likelihood, up to 20 where one would move a logit or log rate by over 4.
-            From 10 up, a batch with more targets than parameters is solved as a curve fit.
+            observation still counts once. By default there is one step; with another
+            likelihood, a row that it would overshoot is expanded at its own mode. From 10 up,
+            a first batch with more targets than parameters gets the answer of `solve`.
         forgetting: the weight in (0, 1] that is left after each row of age.
         process_var: random-walk variance added before each row, as a number or a pytree
             prefix. With the full covariance it costs O(d³) a row.
         outlier_threshold: an observation this many predictive standard deviations off is
-            left out, and counted in `state.outliers`.
+            left out, and counted in `state.outliers`. Not for class labels.
         likelihood: Gaussian by default; or `bernoulli()`, `categorical()`, `poisson()`.
         covariance: `full()` by default; or `block_diagonal()`, `low_rank(rank)`, `diagonal()`.
         trainable: a pytree prefix of booleans. Frozen leaves take no room in V.

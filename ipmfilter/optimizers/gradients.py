@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from ipmfilter.control import divide, root_or_zero, saturating_add, squared_norm
-from ipmfilter.covariance.diagonal import Diagonal, diagonal
+from ipmfilter.covariance.diagonal import diagonal
 from ipmfilter.covariance.form import Covariance, checked_covariance, times
 from ipmfilter.covariance.full import full
 from ipmfilter.kernels.observations import Observations
@@ -147,7 +147,9 @@ def _advance(
     scaled, one = divide(gradient, gradient_size), jnp.ones((1, 1), size.dtype)
     form = state.covariance.condition(Observations(scaled[None, None], one, one))[0]
     # Blind to correlations, a diagonal V itself would overcorrect.
-    precondition = form.colour if isinstance(form, Diagonal) else functools.partial(times, form)
+    precondition = (
+        functools.partial(times, form) if getattr(form, "correlates", True) else form.colour
+    )
     direction, before = precondition(jnp.stack([scaled, state.momentum]))
     direction_size = _running_rms(state.direction_size, _norm(direction), state.steps)
 

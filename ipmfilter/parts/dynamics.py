@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import divide, only_if, root_or_zero
+from ipmfilter.control import MaybeNone, divide, only_if, root_or_zero
 from ipmfilter.covariance.form import pseudo_observe
 from ipmfilter.kernels.observations import Observations
 from ipmfilter.model.layout import Layout
@@ -25,14 +25,14 @@ _UNEXCITED, _NEAR, _MARK_RATE = 1e3, 4.0, 0.25
 
 
 class Dynamics(NamedTuple):
-    process_var: Array | None  # (d,)
-    forgetting: Array | None
+    process_var: Array | MaybeNone  # (d,)
+    forgetting: Array | MaybeNone
     # These tell a direction that the data has left from one that is only ill-conditioned.
-    norms: Array | None = None  # (d,): of the weighted design's columns
-    mark: Array | None = None  # (d,): each variance's recent low
-    expected: Array | None = None  # (d,): the most that forgetting alone has made of it
+    norms: Array | MaybeNone = None  # (d,): of the weighted design's columns
+    mark: Array | MaybeNone = None  # (d,): each variance's recent low
+    expected: Array | MaybeNone = None  # (d,): the most that forgetting alone has made of it
 
-    def decay(self, elapsed: Array) -> Array | None:
+    def decay(self, elapsed: Array) -> Array | MaybeNone:
         if self.forgetting is None:
             return None
         return jnp.minimum(-jnp.log(self.forgetting) * elapsed, 30)

@@ -24,7 +24,7 @@ _SPARE_OBSERVATIONS, _STARTS = 16, 4
 
 class FirstRows(NamedTuple):
     table: Array  # an observation a line: Jacobian, output, target, weight, and its row's number
-    count: Array  # of rows
+    length: Array  # in rows
     is_open: Array
 
 
@@ -39,7 +39,7 @@ def closed(state: FilterState) -> FilterState:
     return _holding(state, state.robustness.first_rows._replace(is_open=jnp.array(False)))
 
 
-def _holding(state: FilterState, first_rows: FirstRows) -> FilterState:
+def _holding(state: FilterState, first_rows: FirstRows | None) -> FilterState:
     return state._replace(robustness=state.robustness._replace(first_rows=first_rows))
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import divide, saturating_add, squared_norm
+from ipmfilter.control import MaybeNone, divide, saturating_add, squared_norm
 from ipmfilter.kernels.observations import Innovations, Observations
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.rows import Rows
@@ -36,9 +36,11 @@ class Noise(NamedTuple):
     weight: Array  # the mean of the weights that were given
     weighted: Array  # how many observations had one
     # (4, slots): squared errors, observations, parameters fitted, and observations given up.
-    totals: Array | None = None
-    remainder: Array | None = None  # what rounding dropped from the totals
-    feeds: Array | None = None  # (slots, d): which outputs each parameter has moved, when pooled
+    totals: Array | MaybeNone = None
+    remainder: Array | MaybeNone = None  # what rounding dropped from the totals
+    feeds: Array | MaybeNone = (
+        None  # (slots, d): which outputs each parameter has moved, when pooled
+    )
 
     def weighted_by(self, weights: Array | None, observed: Array) -> "Noise":
         if weights is None:
@@ -162,7 +164,7 @@ def _reference_variance(state: FilterState, rows: Rows) -> Array:
 
 
 def moments(totals: Array, guess: Array | None = None) -> tuple[Array, Array]:
-    """The squares and the degrees of freedom. A `guess` of their ratio fills in for the first two."""
+    """The squares and the degrees of freedom. A `guess` of their ratio stands in for two."""
     squares, spare = jnp.maximum(totals[0], 0), jnp.maximum(totals[1] - totals[2], 0)
     if guess is None:
         return squares, spare

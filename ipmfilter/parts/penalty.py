@@ -64,7 +64,7 @@ def apply(curvature: Array, vector: Array) -> Array:
     return curvature @ vector if curvature.ndim == 2 else curvature * vector
 
 
-def weighed(curvature: Array, factor: Array | float) -> Array:
+def weighed(curvature: Array, factor: Any) -> Array:
     if curvature.ndim == 1 or not jnp.ndim(factor):
         return curvature * factor
     return curvature * jnp.outer(root_or_zero(factor), root_or_zero(factor))

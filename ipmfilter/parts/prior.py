@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ipmfilter.control import divide, root_or_zero
+from ipmfilter.control import MaybeNone, divide, root_or_zero
 from ipmfilter.covariance.diffuse import Diffuse
 from ipmfilter.covariance.fixed import Fixed
 from ipmfilter.covariance.full import Full
@@ -23,7 +23,7 @@ class Prior(NamedTuple):
     precision: Array  # (d,), in those units; zero for no prior
     dense: Full | None  # `prior_cov`, in those units
     faded: Array  # what forgetting has left of it
-    calibration: Calibration | None  # None when the prior is given
+    calibration: Calibration | MaybeNone  # None when the prior is given
 
     def offset(self, mean: Array) -> Array:
         return divide(mean - self.origin, self.unit)

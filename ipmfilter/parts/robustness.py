@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ipmfilter.control import divide, only_if, saturating_add
+from ipmfilter.control import MaybeNone, divide, only_if, saturating_add
 from ipmfilter.kernels.observations import Innovations, Observations
 from ipmfilter.model.rows import Rows
 from ipmfilter.options import Options
@@ -24,7 +24,7 @@ _WIDENING = 1e4
 
 class Robustness(NamedTuple):
     run: Array  # (d,): the outliers since each parameter last learned
-    first_rows: FirstRows | None
+    first_rows: FirstRows | MaybeNone
 
 
 def initial_robustness(options: Options, form: Any, unit: Array) -> Robustness | None:
@@ -94,7 +94,7 @@ def is_locked(state: FilterState) -> Array:
 
 
 def recover(
-    plan: Plan, state: FilterState, rows: Observations | None, seen: Innovations | None
+    plan: Plan, state: FilterState, rows: Observations | MaybeNone, seen: Innovations | MaybeNone
 ) -> FilterState:
     """Restarts the parameters whose run is too long, from where they are."""
     if state.robustness is None or not state.covariance.learns:
@@ -102,14 +102,14 @@ def recover(
     run = state.robustness.run
     stuck = run >= _LONGEST_RUN
 
-    def restart(belief: tuple) -> tuple:
+    def restart(belief: tuple[Any, Any, noise.Noise]) -> tuple:
         variance = jnp.ones_like(state.mean)  # the prior's
         if plan.linearises_at_zero:
             weight = jnp.where(seen.weight > 0, 0, rows.weight)
             error = jnp.max(divide(weight * seen.innovation**2, rows.gate, jnp.inf))
             squares = jnp.max(weight[..., None] * rows.jacobian**2, axis=(0, 1))
             variance = jax.lax.stop_gradient(divide(_WIDENING * jnp.clip(error, 1, 1e12), squares))
-        return widened(*belief, jnp.where(stuck, variance, 0))
+        return _widened(*belief, jnp.where(stuck, variance, 0))
 
     form, held, learned = only_if(
         jnp.any(stuck), restart, (state.covariance, state.held, state.noise)
@@ -123,7 +123,7 @@ def recover(
     )
 
 
-def widened(form: Any, held: Any, learned: noise.Noise, variance: Array) -> tuple:
+def _widened(form: Any, held: Any, learned: noise.Noise, variance: Array) -> tuple:
     """Adds variance to some parameters. Outputs that rest on them learn their noise anew."""
     stuck = (variance > 0).astype(variance.dtype)
     held = None if held is None else held.scaled(1 - stuck, 1 - stuck)

@@ -131,7 +131,7 @@ def _advance(expand: Expand, has_prior: bool, state: Search, bend: Bend | None =
     moved = matvec(local.matrix, step)
     prior_change = jnp.sum(step * (point + step / 2)) if has_prior else 0
     promised = jnp.sum(moved * (local.residual - moved / 2)) - prior_change
-    trusted, memory = True, 1.0
+    trusted, memory = jnp.array(True), 1.0
     if bend is not None:
         turn = -width * ridge(local.matrix * width[None], bend(point, step))
         trusted = norm(state.scale * turn) <= _LARGEST_TURN * norm(state.scale * step)
