@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from ipmfilter.control import only_if, rarely, saturating_add
@@ -61,9 +62,9 @@ def learn_batch(
             local = local._replace(outputs=local.outputs + 0 * jnp.max(mean))
         rows, broken = screened_rows(options.likelihood, local, piece.data)
         state = state._replace(
-            skipped=saturating_add(state.skipped, jnp.sum(broken, dtype=jnp.int32))
+            skipped=saturating_add(state.skipped, jnp.sum(broken, dtype=jnp.int32)),
+            noise=state.noise.weighted_by(piece.data.weights, rows.weight),
         )
-        state = state._replace(noise=state.noise.weighted_by(piece.data.weights, rows.weight))
         predictions = Setting(options, plan, layout, point).outputs(rows, mean)
         state, rows, floor = reweight(options, plan, state, rows, predictions, steps)
         there = None if is_first else point  # None spares the rows a move by zero
@@ -143,7 +144,7 @@ def _by_rows(
 
 def block_size(options: Options, form: Any, size: int, outputs: int) -> int:
     """How many rows are best taken at once."""
-    if options.process_var is not None:
+    if options.drifts:
         return 1
     if not form.exact:
         return max(1, min(_PARTIAL_BLOCK // outputs, options.fading_rows))
@@ -194,9 +195,13 @@ def _block(setting: Setting, state: FilterState, rows: Rows) -> tuple[FilterStat
             predictions = outputs.reshape(seen.correction.shape) + seen.correction
             return review(options, plan, after, linear, seen), Learned(seen, predictions)
 
-        slowly = lambda: (
-            attempt(*others) if others else _by_rows(setting, state, rows, around, may_move)
-        )
+        def slowly() -> tuple[FilterState, Learned]:
+            if others:
+                return attempt(*others)
+            in_turn = _by_rows(setting, state, rows, around, may_move)
+            # Under `vmap` sound runs come here too, and a partial V depends on the grouping.
+            return in_turn if form.exact else optax.tree.where(sound, quickly(), in_turn)
+
         return quickly() if sound is True else rarely(~sound, slowly, quickly)
 
     kernels = form.block_kernels() if form.exact else [whole]

@@ -18,7 +18,7 @@ from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
 
 _NUMBERS = "noise_var prior_var prior_cov forgetting process_var outlier_threshold packed"
 _STRUCTURE = """name needs_affine default_iterations schedule iterations covariance penalty jacobian
-trainable fading_rows"""
+trainable fading_rows drifts"""
 
 # Forgetting may widen V this much between two checks for wind-up.
 _LARGEST_GROWTH = 100.0
@@ -48,6 +48,7 @@ class Options:
     jacobian: str
     trainable: tuple[tuple[Any, ...], Any]  # flattened, to be hashable
     fading_rows: int  # the most rows between two checks for wind-up
+    drifts: bool  # False where `process_var` is known to be zero
 
     @property
     def likelihood(self) -> Likelihood:
@@ -64,7 +65,7 @@ class Options:
     @property
     def is_static(self) -> bool:
         """Whether θ is taken to stay the same over the rows."""
-        return self.forgetting is None and self.process_var is None
+        return self.forgetting is None and not self.drifts
 
     @property
     def has_prior(self) -> bool:
@@ -139,8 +140,7 @@ def checked_options(
     elif forgetting is not None and float(forgetting) < 1:
         rows = math.log(_LARGEST_GROWTH) / -math.log(float(forgetting))
         fading_rows = 2 ** int(math.log2(min(max(rows, 1), 1024)))
-    if process_var is not None and not is_traced(process_var):
-        process_var = process_var if any(map(np.any, jax.tree.leaves(process_var))) else None
+    drifts = is_traced(process_var) or any(map(np.any, jax.tree.leaves(process_var)))
 
     return Options(
         name=name,
@@ -160,6 +160,7 @@ def checked_options(
         jacobian=jacobian,
         trainable=(tuple(flags), structure),
         fading_rows=fading_rows,
+        drifts=drifts,
     )
 
 

@@ -63,7 +63,7 @@ def step(
     if penalty.refreshes_by_row(options, plan):
         due = penalty.passes_mark(state.rows, state.rows) & (row.elapsed[0] > 0)
         state = only_if(due, lambda state: penalty.refresh(options, plan, state, layout), state)
-    state = dynamics.drift(state, row.elapsed[0])
+    state = dynamics.drift(state, row.elapsed[0]) if options.drifts else state
     prediction = setting.outputs(row, state.mean)
 
     # Linearise the likelihood. The model was linearised once for the batch.

@@ -88,13 +88,21 @@ def test_steady_state_one_trace_vmap_grad_and_convergence(name):
         assert np.max(np.abs(error)) < (0.5 if name.startswith("ipm") else 0.3)
 
 
+def test_a_run_that_needs_a_safeguard_changes_no_other():
+    x, y, _ = problem("poisson")
+    optimizer = ekf(likelihood=ipmfilter.poisson(), covariance=FORMS["diagonal"], prior_var=0.1)
+    start = {"weights": jnp.zeros((3, 2)), "bias": jnp.zeros(2)}
+    run = lambda y: fit(optimizer, model, start, x[:64], y, batch_size=8).params["weights"]
+    assert_allclose(jax.vmap(run)(np.stack([y[:64], 1000 * y[:64]]))[0], run(y[:64]), atol=1e-5)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_posterior_agrees_with_its_own_dense_matrix(form):
     x, y = regression(60, 7)
     theta, state = by_fit(kalman(**UNIT, covariance=FORMS[form], process_var=1e-3), x, y, 4)
     learned, (_, cov) = posterior(state, theta), belief(theta, state)
     assert_allclose(learned.std(), np.sqrt(np.diag(cov)), rtol=1e-4)
-    guess = learned.predict(jnp.dot, x)
+    guess = learned.predict(jnp.dot, x, elapsed=0)
     assert_allclose(guess.model_std**2, np.sum(x @ cov * x, axis=1), rtol=1e-3)
     assert_allclose(guess.std**2, guess.model_std**2 + 1, rtol=1e-5)
     draws = np.asarray(learned.sample(jax.random.key(0), 40_000))

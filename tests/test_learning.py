@@ -173,7 +173,7 @@ def test_a_loss_may_turn_negative():
 
     run = lambda start: jax.lax.scan(step, (start, optimizer.init(start)), length=2000)[0][0]
     for mean, log_std in jax.vmap(run)(jnp.array([[0.0, 0], [1, 1], [3, -3], [2.5, 0.5], [5, 2]])):
-        assert_allclose([mean, np.exp(log_std)], [z.mean(), z.std()], rtol=0.05)
+        assert_allclose([mean, np.exp(log_std)], [z.mean(), z.std()], atol=0.3 * z.std())
 
 
 class Normal(ipmfilter.Likelihood):

@@ -30,7 +30,9 @@ def test_every_spelling_of_a_prior_gives_the_same(level):
     ]
     for result in results:
         assert_belief(belief(*result[:2]), expected, 0.05, 0.03)
-        assert_allclose(result.predictions, results[0].predictions, atol=0.01 * level)
+        # Far from the prior, λ starts on the wrong peak, and a penalty is reweighed sooner.
+        same = slice(0 if level < 1 else 100, None)
+        assert_allclose(result.predictions[same], results[0].predictions[same], atol=0.02)
 
 
 def test_a_zero_penalty_and_a_vanishing_drift_change_nothing():

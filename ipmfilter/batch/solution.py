@@ -41,7 +41,7 @@ def solve(
     iterations: int | None = None,
 ) -> tuple[FilterState, Array, Array]:
     """Returns the state at the solution, the outputs there, and whether it is vague."""
-    if options.process_var is not None:
+    if options.drifts:
         raise ValueError(
             "Under `process_var` each row has its own parameters, so there is no batch answer. "
             "Use fit()."

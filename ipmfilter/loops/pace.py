@@ -43,7 +43,7 @@ def choose_pace(
     runs: int,
 ) -> Pace:
     size, judges = len(state.mean), options.outlier_threshold is not None
-    if options.process_var is not None or not state.covariance.exact:
+    if options.drifts or not state.covariance.exact:
         return Pace(batch_size)
     if plan.exact:
         return Pace(min(block_size(options, state.covariance, size, outputs), most_rows))

@@ -65,8 +65,6 @@ def drift_variance(state: FilterState) -> Array:
 
 def drift(state: FilterState, elapsed: Array) -> FilterState:
     """The random walk before one row."""
-    if state.dynamics.process_var is None:
-        return state
     variance, held = drift_variance(state) * elapsed, state.held
     if state.dynamics.forgetting is not None:  # which follows, and must not widen the drift
         variance *= jnp.exp(-state.dynamics.decay(elapsed))
@@ -108,6 +106,8 @@ def stop_windup(options: Options, plan: Plan, state: FilterState) -> FilterState
         ceiling, depth = jnp.full_like(variances, _APPROXIMATE_CEILING), _APPROXIMATE_CEILING
     elif plan.prior == "given":
         ceiling = jnp.full_like(variances, _EXACT_CEILING)
+    elif plan.prior == "by_feature":  # a feature that no row has had keeps its prior
+        ceiling = jnp.where(norms > 0, ceiling, _DEPTH)
     if plan.affine:
         # Past this many rows' noise, rounding errors would pass for information.
         rows = min(0.01 / float(jnp.finfo(variances.dtype).eps), 1e8)
@@ -117,10 +117,9 @@ def stop_windup(options: Options, plan: Plan, state: FilterState) -> FilterState
         mark = jnp.minimum(
             mark + jnp.where(variances > 1.1 * expected, variances - expected, 0), variances
         )
-        unexcited = jnp.maximum(
-            divide(jnp.full_like(typical, rows), typical, jnp.inf), _UNEXCITED * mark
-        )
-        ceiling = jnp.minimum(ceiling, unexcited)
+        # A partial V can wind up while it is excited, so the mark does not raise its ceiling.
+        unexcited = _UNEXCITED * mark if state.covariance.exact else 0
+        ceiling = jnp.minimum(ceiling, jnp.maximum(divide(rows, typical, jnp.inf), unexcited))
 
     def unwind(form: Any) -> Any:
         high = variances > ceiling * depth**-0.5  # those close to it go along, so this is seldom

@@ -33,7 +33,7 @@ def _belief(state: FilterState) -> dict[str, Any]:
 
 
 def initial_first_batch(options: Options, state: FilterState) -> FirstBatch | None:
-    if (options.iterations or 1) < SOLVES_FROM or options.process_var is not None:
+    if (options.iterations or 1) < SOLVES_FROM or options.drifts:
         return None
     fallback = jax.tree.map(jnp.copy, _belief(state))
     return (

@@ -35,7 +35,7 @@ def relinearise(
     )
     if linear.decay is not None:
         form = form.inflate(jnp.exp(jnp.minimum(jnp.sum(linear.decay), math.log(1e6))))
-    if options.process_var is not None:
+    if options.drifts:
         form = form.add_variance(dynamics.drift_variance(state) * jnp.sum(rows.elapsed))
     weight = rows.weight * linear.ages()
     if linear.gate is not None:  # outliers are judged once, before they can bend the solution
