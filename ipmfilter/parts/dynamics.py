@@ -17,7 +17,7 @@ from ipmfilter.state import FilterState
 
 # Ceilings over a prior's variance. A linearisation is trusted only about as far as its prior.
 _EXACT_CEILING, _APPROXIMATE_CEILING = 1e6, 16.0
-_LINK_CEILING = 1e3  # on the variance of a feature's typical effect on a logit or log rate
+_ROUGH_CEILING = 1e3  # on a feature's typical effect, in λ or squared logits, unless all is exact
 _DEPTH = 100.0  # how far below its ceiling a variance is put back
 # A variance that has outgrown its low-water mark by this factor is no longer excited. While it
 # stays near, the mark rises at this power of the forgetting rate, to follow a growing collinearity.
@@ -111,7 +111,7 @@ def stop_windup(options: Options, plan: Plan, state: FilterState) -> FilterState
     if plan.affine:
         # Past this many rows' noise, rounding errors would pass for information.
         rows = min(0.01 / float(jnp.finfo(variances.dtype).eps), 1e8)
-        rows = rows if options.is_gaussian else _LINK_CEILING
+        rows = rows if plan.exact else _ROUGH_CEILING
         typical = norms**2 * (1 - forgetting)
         # A new direction, a restart or a new epoch widens V too, and that is no wind-up.
         mark = jnp.minimum(
