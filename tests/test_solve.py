@@ -125,6 +125,14 @@ def test_a_filter_goes_on_from_a_solution(options):
     assert_belief(belief(*resumed), belief(*by_fit(optimizer, x, y)))
 
 
+def test_forgetting_fades_the_prior_as_it_does_in_the_filter():
+    (x, y), ages = regression(40, 3), 0.9 ** np.arange(40)[::-1]
+    result = solve(
+        kalman(noise_var=1.0, prior_var=0.01, forgetting=0.9), jnp.dot, jnp.zeros(3), x, y
+    )
+    assert_belief(belief(*result[:2]), oracles.batch_posterior(x, y, 1, 0.01 / 0.9**40, ages))
+
+
 def test_a_partial_form_gets_the_exact_mean_and_variances():
     x, y = regression(100, 3)
     mean, cov = oracles.batch_posterior(x + 1, y)

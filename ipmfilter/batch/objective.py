@@ -21,6 +21,7 @@ from ipmfilter.state import FilterState
 from ipmfilter.step import reweight
 
 _CHUNK_ENTRIES = 2**17
+_LONGEST_FADE = 14.0  # the log of the most that forgetting widens a prior, as in `dynamics`
 _PROBE = 0.1  # the share of a step over which its curvature is measured
 _SATURATED = 30.0  # a logit's variance that only rows of almost no curvature allow
 
@@ -64,7 +65,6 @@ class Objective:
             state = state._replace(
                 prior=reweight(options, plan, state, rows, rows.outputs, state.steps)[0].prior
             )
-        self.state, self.prior = state, state.prior
 
         observed = screen(options.likelihood, data, problem.classes)[0]
         self.present = jnp.ones(len(observed), bool) if data.present is None else data.present
@@ -72,6 +72,10 @@ class Objective:
         self.ages = (
             1.0 if decay is None else jnp.exp(decay - lax.cumsum(decay, reverse=True))[:, None]
         )
+        if decay is not None and self.has_prior:  # the filter forgets its prior too
+            growth = jnp.exp(jnp.minimum(jnp.sum(decay), _LONGEST_FADE) * (state.rows == 0) / 2)
+            state = state._replace(prior=state.prior._replace(unit=state.prior.unit * growth))
+        self.state, self.prior = state, state.prior
         #: (n, t): what multiplies each log likelihood, apart from a learned λ.
         self.weight = (
             jnp.where(observed, 1 if data.weights is None else data.weights[:, None], 0).astype(
