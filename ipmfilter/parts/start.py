@@ -49,9 +49,12 @@ def finish(plan: Plan, state: FilterState, rows: Rows, rows_before: Array) -> Fi
             [rows.jacobian[:, :, 0] * prior.unit[None, None], residual[..., None]], 2
         )
         lines = (root_or_zero(rows.weight)[..., None] * lines).reshape(-1, len(information))
-        information = triangle(*lax.stop_gradient((information, lines)))
+        stacked = lax.stop_gradient(jnp.concatenate([information, lines]))
+        information = triangle(stacked)
         upper = information[:-1, :-1]
-        solution = prior.origin + prior.unit * solve_triangular(upper, information[:-1, -1])
+        offset = solve_triangular(upper, information[:-1, -1])
+        again = triangle(stacked.at[:, -1].add(-stacked[:, :-1] @ offset))  # iterative refinement
+        solution = prior.origin + prior.unit * (offset + solve_triangular(upper, again[:-1, -1]))
         whitened = form.whiten(upper)
         lower = gram.cholesky(lax.stop_gradient(whitened.T @ whitened))
         error = norm(upper @ (prior.offset(solution) - prior.offset(mean)))
