@@ -10,12 +10,7 @@ from jax import Array
 
 from ipmfilter.control import only_if, rarely, saturating_add
 from ipmfilter.covariance.full import block_rows, uses_lanes
-from ipmfilter.kernels.observations import (
-    Attempt,
-    Innovations,
-    Observations,
-    scan_in_blocks,
-)
+from ipmfilter.kernels.observations import Attempt, Innovations, Observations, scan_in_blocks
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.linearise import Problem
 from ipmfilter.model.rows import Rows, can_be_squared, screened_rows
@@ -113,7 +108,8 @@ def _learn(
         due = (before < state.epoch.end) & (state.rows >= state.epoch.end)
         if options.penalty is not None:
             period = max(layout.size, 32) if state.covariance.exact else 32  # O(d²) a row
-            due |= penalty.passes_mark(before, state.rows - 1, period)
+            due |= penalty.passes_mark(before, state.rows - 1)
+            due |= state.rows // period > before // period
         state = only_if(due, lambda state: penalty.refresh(options, plan, state, layout), state)
     return start.finish(plan, state, rows, before), learned
 
@@ -162,13 +158,15 @@ def _in_blocks(setting: Setting, state: FilterState, rows: Rows) -> tuple[Filter
 
 def _block(setting: Setting, state: FilterState, rows: Rows) -> tuple[FilterState, Learned]:
     """Tries the fast kernels. Whenever one might differ from the rows in turn, it takes those."""
-    options, plan, form = setting.options, setting.plan, state.covariance
+    options, plan, layout, _ = setting
+    before, form = state, state.covariance
     around, is_newton = epochs.newton_point(plan, state)
     around = around if plan.safeguards else setting.point
     if len(rows.target) == 1 or (form.exact and rows.outputs.size < _BLOCKS_FROM):
         return _by_rows(setting, state, rows, around, ~is_newton)
 
-    outputs = setting.outputs(rows, state.mean)
+    state = penalty.before_rows(options, plan, state, layout, rows.elapsed)
+    form, outputs = state.covariance, setting.outputs(rows, state.mean)
     point = None if options.is_gaussian or around is state.mean else setting.outputs(rows, around)
     linear = observations(setting, state, rows, outputs, point)
 
@@ -198,7 +196,7 @@ def _block(setting: Setting, state: FilterState, rows: Rows) -> tuple[FilterStat
         def slowly() -> tuple[FilterState, Learned]:
             if others:
                 return attempt(*others)
-            in_turn = _by_rows(setting, state, rows, around, may_move)
+            in_turn = _by_rows(setting, before, rows, around, may_move)
             # Under `vmap` sound runs come here too, and a partial V depends on the grouping.
             return in_turn if form.exact else optax.tree.where(sound, quickly(), in_turn)
 
@@ -222,9 +220,8 @@ def _is_uneventful(
             totals = noise.learn_pooled(state, linear, seen, rows.share).before
             linear = linear._replace(gate=robustness.gate(options, plan, state, rows, totals))
     if penalty.refreshes_by_row(options, plan):
-        quiet &= ~penalty.passes_mark(
-            state.rows, state.rows + jnp.sum(rows.elapsed > 0, dtype=jnp.int32) - 1
-        )
+        last = state.rows + jnp.sum(rows.elapsed > 0, dtype=jnp.int32) - 1
+        quiet &= ~penalty.passes_mark(state.rows + (rows.elapsed[0] > 0), last)
     kept = jnp.where(
         seen.is_finite() | (seen.weight == 0),
         linear.kept_weight(seen.innovation, seen.variance),

@@ -19,6 +19,8 @@ MaybeNone = Any
 
 # Up to this length a fused multiply and sum beats a library call.
 FUSED_LENGTH = 16
+# From here on, JAX 0.10 would hand that sum to a library that is slow on short rows.
+_MANY_ROWS = 256
 
 
 @custom_vmap
@@ -110,6 +112,8 @@ def _vector_product(first: Array, second: Array) -> Array:
 
 def matvec(matrix: Array, vector: Array) -> Array:
     """Contracts the last axis of `matrix` with `vector`."""
+    if vector.size <= FUSED_LENGTH and matrix.size >= _MANY_ROWS * vector.size:
+        return functools.reduce(jnp.add, (matrix[..., i] * vector[i] for i in range(vector.size)))
     if vector.size <= FUSED_LENGTH or matrix.size == vector.size:
         return jnp.sum(matrix * lax.broadcast(vector, matrix.shape[:-1]), axis=-1)
     return _vector_product(matrix, vector)

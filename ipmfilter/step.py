@@ -14,24 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ipmfilter.control import only_if, saturating_add
-from ipmfilter.kernels.observations import (
-    Innovations,
-    Observations,
-    by_outputs,
-)
+from ipmfilter.control import saturating_add
+from ipmfilter.kernels.observations import Innovations, Observations, by_outputs
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.rows import Rows
 from ipmfilter.options import Options
-from ipmfilter.parts import (
-    default_prior,
-    dynamics,
-    epochs,
-    iteration,
-    noise,
-    penalty,
-    robustness,
-)
+from ipmfilter.parts import default_prior, dynamics, epochs, iteration, noise, penalty, robustness
 from ipmfilter.plan import Plan
 from ipmfilter.state import FilterState
 
@@ -60,9 +48,7 @@ def step(
     options, plan, layout, _ = setting
 
     # Predict. Forgetting is cheapest inside the measurement update.
-    if penalty.refreshes_by_row(options, plan):
-        due = penalty.passes_mark(state.rows, state.rows) & (row.elapsed[0] > 0)
-        state = only_if(due, lambda state: penalty.refresh(options, plan, state, layout), state)
+    state = penalty.before_rows(options, plan, state, layout, row.elapsed)
     state = dynamics.drift(state, row.elapsed[0]) if options.drifts else state
     prediction = setting.outputs(row, state.mean)
 

@@ -222,3 +222,15 @@ def test_healthy_fits_raise_no_alarm():
     near = np.max(np.abs(curves.params / np.array([5, 1]) - 1), axis=1) < 0.1
     assert near.sum() > 55 and np.array_equal(curves.status == 0, near)
     assert not np.any(jax.vmap(lambda x, y: logistic(x, y).status)(x, labels))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"prior_cov": np.diag(START**2)}, {"penalty": lambda p: jnp.sum((p / START - 1) ** 2)}],
+    ids=["prior_cov", "penalty"],
+)
+def test_convergence_is_checked_beside_a_prior_or_a_penalty(option):
+    status = jax.jit(lambda t, y: fit(ekf(**option), GROWTH, START, t, y).status)
+    assert status(T, Y) == Status.NOT_CONVERGED
+    best = solve(ekf(), GROWTH, START, T, Y).params
+    assert fit(ekf(**option), GROWTH, best, T, Y, key=jax.random.key(0), epochs=5).status == 0

@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from ipmfilter.control import divide, matvec, norm, rarely, root_or_zero, squared_norm
 from ipmfilter.covariance.diffuse import Diffuse
 from ipmfilter.kernels.least_squares import dependent_columns, invert, rows_of, triangle
+from ipmfilter.kernels.observations import ages
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.linearise import Linearisation, Problem
 from ipmfilter.model.rows import Rows, can_be_squared, screen, screened_rows
@@ -69,20 +70,14 @@ class Objective:
         observed = screen(options.likelihood, data, problem.classes)[0]
         self.present = jnp.ones(len(observed), bool) if data.present is None else data.present
         decay = state.dynamics.decay(self.present.astype(dtype))
-        self.ages = (
-            1.0 if decay is None else jnp.exp(decay - lax.cumsum(decay, reverse=True))[:, None]
-        )
+        self.ages = ages(decay)
         if decay is not None and self.has_prior:  # the filter forgets its prior too
             growth = jnp.exp(jnp.minimum(jnp.sum(decay), _LONGEST_FADE) * (state.rows == 0) / 2)
             state = state._replace(prior=state.prior._replace(unit=state.prior.unit * growth))
         self.state, self.prior = state, state.prior
         #: (n, t): what multiplies each log likelihood, apart from a learned λ.
-        self.weight = (
-            jnp.where(observed, 1 if data.weights is None else data.weights[:, None], 0).astype(
-                dtype
-            )
-            * self.ages
-        )
+        given = 1 if data.weights is None else data.weights[:, None]
+        self.weight = jnp.where(observed, given, 0).astype(dtype) * self.ages
         if plan.noise == "given":
             self.weight /= noise.given(options, plan, state.steps, observed.shape[1], dtype)[1]
 
@@ -140,15 +135,11 @@ class Objective:
         if self.has_prior:
             jacobian *= self.prior.unit[None, None, None]
             jacobian = jacobian if self.prior.dense is None else self.prior.dense.whiten(jacobian)
-        if (
-            self.options.is_gaussian
-        ):  # scaled first, so that no unit is too small or large to square
+        if self.options.is_gaussian:  # scaled first, so that no unit is too large to square
             std = noise.by_output(std, weight.shape[1])[None]
             errors = jnp.where(rows.weight > 0, rows.target - rows.outputs[..., 0], 0) / std
-            rows, jacobian = (
-                rows._replace(outputs=0 * rows.outputs, target=errors),
-                jacobian / std[..., None, None],
-            )
+            rows = rows._replace(outputs=0 * rows.outputs, target=errors)
+            jacobian = jacobian / std[..., None, None]
         return rows._replace(jacobian=jacobian), usable
 
     def _local(self, rows: Rows) -> Local:
@@ -200,20 +191,16 @@ class Objective:
     def belief(self, local: Local, point: Array) -> Belief:
         (cost, rounding, matrix, target), ones = local, jnp.ones_like(point)
         if self.has_prior:
-            matrix, target = (
-                jnp.concatenate([matrix, jnp.diag(ones)]),
-                jnp.concatenate([target, -point]),
-            )
+            matrix = jnp.concatenate([matrix, jnp.diag(ones)])
+            target = jnp.concatenate([target, -point])
             cost += squared_norm(point) / 2
         norms = lax.stop_gradient(norm(matrix, axis=0))
         unit = ones if self.has_prior else 1 / jnp.ldexp(ones, jnp.frexp(norms)[1])
         free = ones < 0 if self.has_prior else dependent_columns(matrix)
         root, step, log_determinant = invert(matrix * unit[None], target, free)
         log_integral = jnp.sum(jnp.where(free, 0, jnp.log(unit))) - log_determinant - cost
-        moved, slight = (
-            matvec(matrix, unit * step),
-            jnp.where(free[None], (matrix * unit[None]) @ root.T, 0),
-        )
+        moved = matvec(matrix, unit * step)
+        slight = jnp.where(free[None], (matrix * unit[None]) @ root.T, 0)
         ignored = lax.stop_gradient(
             jnp.stack([(target - moved) @ slight, jnp.sum(slight**2, axis=0)])
         )

@@ -11,12 +11,7 @@ from jax import Array, lax
 
 from ipmfilter.batch.objective import Belief, Objective
 from ipmfilter.batch.search import Round, is_separated, search
-from ipmfilter.control import (
-    divide,
-    norm,
-    root_or_zero,
-    saturating_add,
-)
+from ipmfilter.control import divide, norm, root_or_zero, saturating_add
 from ipmfilter.covariance.full import Full, full
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.linearise import Problem
@@ -64,10 +59,8 @@ def solve(
     point = lax.custom_root(
         slope, point, lambda _, found: found, functools.partial(_solve_tangent, end.belief)
     )
-    mean, belief = (
-        objective.mean(point),
-        objective.belief(objective.expand(end.std, end.kept, point), point),
-    )
+    mean = objective.mean(point)
+    belief = objective.belief(objective.expand(end.std, end.kept, point), point)
     outputs = objective.outputs(mean)
     error = scale * (target - jnp.where(end.kept, outputs[..., 0], 0))
     totals = objective.totals(divide(error, jnp.sqrt(objective.ages)), end.look.leverage, end.kept)

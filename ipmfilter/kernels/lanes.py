@@ -69,9 +69,8 @@ def run_lanes(whitened: Array, rows: Observations, idle: Array | None) -> Lanes:
         spread, moved = products[:-1], products[-1]
         if widen is not None:
             spread = spread * widen[None]
-            belief *= jnp.where(jnp.arange(dimension + 1)[:, None] < dimension, widen[None], 1)[
-                None
-            ]
+            is_covariance = jnp.arange(dimension + 1)[:, None] < dimension
+            belief *= jnp.where(is_covariance, widen[None], 1)[None]
         variance = jnp.maximum(jnp.sum(spread * vector, axis=0), 0)
         gain = spread * (weight / (1 + weight * variance))[None]
         change = jnp.concatenate([spread, (moved - residual)[None]])

@@ -12,6 +12,13 @@ from ipmfilter.control import MaybeNone, matvec, root_or_zero, vecmat
 Carry = TypeVar("Carry")
 
 
+def ages(decay: Array | None) -> Array | float:
+    """(n, 1): what forgetting leaves of each row after the last."""
+    if decay is None or len(decay) == 1:
+        return 1.0
+    return jnp.exp(decay - lax.associative_scan(jnp.add, decay, reverse=True))[:, None]
+
+
 class Observations(NamedTuple):
     """n rows of k linear observations each: residual ~ N(jacobian @ shift, 1 / weight)."""
 
@@ -33,12 +40,7 @@ class Observations(NamedTuple):
         return 1.0 if self.decay is None else jnp.exp(-jnp.sum(self.decay))
 
     def ages(self) -> Array | float:
-        """(n, 1): what forgetting leaves of each row after the last."""
-        if self.decay is None or len(self.decay) == 1:
-            return 1.0
-        return jnp.exp(self.decay - lax.associative_scan(jnp.add, self.decay, reverse=True))[
-            :, None
-        ]
+        return ages(self.decay)
 
     def moved_by(self, shift: Array) -> "Observations":
         """The same observations, seen from a mean that has moved."""

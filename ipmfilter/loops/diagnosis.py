@@ -14,7 +14,8 @@ from ipmfilter.model.likelihoods import Gaussian
 from ipmfilter.model.linearise import Batch, Problem, from_batch, is_affine
 from ipmfilter.model.rows import screened_rows
 from ipmfilter.options import checked_options
-from ipmfilter.parts import noise, separation, solver
+from ipmfilter.parts import first_batch, noise, separation, solver
+from ipmfilter.parts.penalty import Held, as_matrix
 from ipmfilter.parts.prior import may_be_diffuse
 from ipmfilter.plan import is_network, make_plan
 from ipmfilter.state import FilterState, filter_states, flat_filter_state
@@ -86,15 +87,12 @@ def _against_data(
     """Rows in sorted order can lead a filter astray, with error bars that are too narrow."""
     if not needs_data(params, wrapped, data):
         return 0
-    state, layout = (
-        flat_filter_state(wrapped, params),
-        Layout(params, filter_states(wrapped)[0].mean),
-    )
+    state = flat_filter_state(wrapped, params)
+    layout = Layout(params, filter_states(wrapped)[0].mean)
     problem = from_batch(data, layout, state.likelihood.unpack(), "auto")
     is_glm, count = state.opposed is not None, len(data.y)
     separated = _separated(state, problem, layout) if is_glm and is_whole else False
-    penalised = state.held is not None and state.held.curvature.ndim == 2
-    if penalised or state.robustness is not None or count < 4 * layout.size + 8:
+    if state.robustness is not None or count < 4 * layout.size + 8:
         return Status.SEPARATED.where(separated)
 
     def is_far(size: int, bound: float, share: float) -> Array:
@@ -112,8 +110,7 @@ def _against_data(
     if not is_glm and count > _SCREENED_ROWS:  # most fits are healthy, and a few rows show that
         suspect = is_far(_SCREENED_ROWS, 3 * layout.size + 22, 0)
         far = lambda: suspect & rarely(suspect, confirmed, lambda: suspect)
-    solved = False if state.first_batch is None else state.first_batch.rows > 0
-    judged = jnp.logical_not(separated | solved | (status & Status.SEPARATED > 0))
+    judged = ~(separated | first_batch.is_solved(state) | (status & Status.SEPARATED > 0))
     return Status.SEPARATED.where(separated) | Status.NOT_CONVERGED.where(judged & far())
 
 
@@ -146,10 +143,12 @@ def _next_step(state: FilterState, sample: Problem, stride: int) -> tuple[Array,
         rows.weight, rows.expand(likelihood, rows.outputs, prior.unit)
     )
     information, slope = matrix.T @ matrix, residual @ matrix
-    if prior.calibration is None:  # a given prior may hold the fit back, as it was asked to
-        own = prior.information() / stride
-        own = jnp.diag(own) if own.ndim == 1 else own
-        information, slope = information + own, slope - own @ prior.offset(state.mean)
+    held = state.held
+    if held is None and prior.calibration is None:
+        held = Held(prior.information(), 0 * slope, 0 * slope + 1, prior.faded)
+    if held is not None:  # a given prior or a penalty may hold the fit back, as it was asked to
+        information += as_matrix(held.curvature) / stride
+        slope -= held.slope_at(prior.offset(state.mean)) / stride
     scale = divide(jnp.ones_like(slope), root_or_zero(jnp.diag(information)))
     damped = information * jnp.outer(scale, scale) + 1e-5 * jnp.eye(len(slope), dtype=slope.dtype)
     removable = squared_norm(

@@ -39,10 +39,8 @@ class Sample:
         self.parts.append(jax.tree.map(lambda leaf: leaf[chosen], (x, y, weights)))
         self.seen += count
         while self.seen > self.stride * SAMPLE_ROWS:
-            self.parts, self.stride = (
-                [jax.tree.map(lambda leaf: leaf[::2], self.rows())],
-                2 * self.stride,
-            )
+            self.parts = [jax.tree.map(lambda leaf: leaf[::2], self.rows())]
+            self.stride = 2 * self.stride
         if len(self.parts) > 64:
             self.parts = [self.rows()]
 
@@ -75,12 +73,10 @@ class Feeder:
             lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), (params, state)
         )
         self.result = FitResult(params, state, None, np.float64(0), np.int64(0))
-        self.loop, self.options, self.packed, self.whole_batches = (
-            loop,
-            options,
-            packed,
-            whole_batches,
-        )
+        self.loop = loop
+        self.options = options
+        self.packed = packed
+        self.whole_batches = whole_batches
         self.capacity, self.latest = 0, None
 
     def feed(self, batch: Batch) -> FitResult:
@@ -110,10 +106,8 @@ class Feeder:
             count,
             final,
         )
-        evidence, skipped = (
-            so_far.log_evidence + float(own.log_evidence),
-            so_far.skipped + int(own.skipped),
-        )
+        evidence = so_far.log_evidence + float(own.log_evidence)
+        skipped = so_far.skipped + int(own.skipped)
         self.result = FitResult(own.params, own.state, None, evidence, skipped)
         return own
 

@@ -141,8 +141,7 @@ def finish(
         state = prior.enter(options, plan, state, layout)
         return prior.leave(plan, penalty.refresh(options, plan, state, layout))
 
-    solved = False if state.first_batch is None else state.first_batch.rows > 0
-    return only_if(jnp.logical_and(is_due, jnp.logical_not(solved)), refresh, state)
+    return only_if(is_due & ~first_batch.is_solved(state), refresh, state)
 
 
 def passes_model(extra: dict[str, Any]) -> bool:

@@ -163,10 +163,8 @@ def _toward_prior(state: FilterState, kept: Array, sizes: tuple[int, ...]) -> Fi
     if held is not None and old.calibration is None:
         curvature = penalty.weighed(curvature, held.level)
         held = held.plus(curvature, penalty.apply(curvature, offset), offset)
-    form, slope = (
-        new.covariance.add_precision(curvature),
-        penalty.apply(curvature, offset) - precision * recentred,
-    )
+    form = new.covariance.add_precision(curvature)
+    slope = penalty.apply(curvature, offset) - precision * recentred
     new = penalty.moved(new, form, held, slope, -times(form, slope))
     return new._replace(
         prior=prior, held=None if held is None else held._replace(slope=held.slope_at(recentred))
@@ -181,10 +179,8 @@ def _toward(state: FilterState, kept: Array, share: Array, since: FilterState) -
     if new.covariance.exact:
         root = jnp.sqrt(share) * since.covariance.information_root() * rescale[None]
         whitened = new.covariance.whiten(root)
-        form, slope = (
-            new.covariance.add_whitened_precision(whitened.T @ whitened),
-            (root @ away) @ root,
-        )
+        form = new.covariance.add_whitened_precision(whitened.T @ whitened)
+        slope = (root @ away) @ root
     else:
         precision = share * rescale**2 / since.covariance.variances()
         form, slope = new.covariance.add_precision(precision), precision * away

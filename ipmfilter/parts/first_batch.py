@@ -33,14 +33,13 @@ def _belief(state: FilterState) -> dict[str, Any]:
 
 
 def initial_first_batch(options: Options, state: FilterState) -> FirstBatch | None:
-    if (options.iterations or 1) < SOLVES_FROM or options.drifts:
+    if (options.iterations or 1) < SOLVES_FROM or options.drifts or not state.covariance.learns:
         return None
-    fallback = jax.tree.map(jnp.copy, _belief(state))
-    return (
-        FirstBatch(jnp.zeros((), jnp.int32), jnp.array(False), fallback)
-        if state.covariance.learns
-        else None
-    )
+    return FirstBatch(jnp.int32(0), jnp.array(False), jax.tree.map(jnp.copy, _belief(state)))
+
+
+def is_solved(state: FilterState) -> Array:
+    return jnp.array(False) if state.first_batch is None else state.first_batch.rows > 0
 
 
 def step(

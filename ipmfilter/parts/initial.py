@@ -47,10 +47,8 @@ def initial_state(options: Options, params: PyTree) -> FilterState:
 def before_any_row(options: Options, state: FilterState, sizes: tuple[int, ...]) -> FilterState:
     """An exact filter taken back to its prior, for `first_rows` to replay them."""
     own = state.prior._replace(faded=jnp.ones_like(state.prior.faded))
-    form, zeros = (
-        prior.initial_form(options, own, sizes),
-        lambda tree: jax.tree.map(jnp.zeros_like, tree),
-    )
+    form = prior.initial_form(options, own, sizes)
+    zeros = lambda tree: jax.tree.map(jnp.zeros_like, tree)
     return state._replace(
         mean=own.origin,
         covariance=form,

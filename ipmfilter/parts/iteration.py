@@ -30,8 +30,7 @@ def relinearise(
     """Solves a batch's proximal problem. Returns the solution, and the rows linearised there."""
     form, unit, likelihood = state.covariance, state.prior.unit, options.likelihood
     linear = rows.expand(likelihood, rows.outputs, unit)._replace(
-        gate=robustness.gate(options, plan, state, rows),
-        decay=state.dynamics.decay(rows.elapsed),
+        gate=robustness.gate(options, plan, state, rows), decay=state.dynamics.decay(rows.elapsed)
     )
     if linear.decay is not None:
         form = form.inflate(jnp.exp(jnp.minimum(jnp.sum(linear.decay), math.log(1e6))))
@@ -40,10 +39,8 @@ def relinearise(
     weight = rows.weight * linear.ages()
     if linear.gate is not None:  # outliers are judged once, before they can bend the solution
         kept = linear.kept_weight(linear.residual, squared_norm(form.whiten(linear.jacobian))) > 0
-        rows, weight = (
-            rows._replace(gate=jnp.where(kept, jnp.inf, -1.0)),
-            jnp.where(kept, weight, 0),
-        )
+        rows = rows._replace(gate=jnp.where(kept, jnp.inf, -1.0))
+        weight = jnp.where(kept, weight, 0)
 
     def rows_at(point: Array) -> Rows:
         outputs, jacobian = problem.linearise(state.mean + unit * form.colour(point))

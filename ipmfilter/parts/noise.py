@@ -38,9 +38,7 @@ class Noise(NamedTuple):
     # (4, slots): squared errors, observations, parameters fitted, and observations given up.
     totals: Array | MaybeNone = None
     remainder: Array | MaybeNone = None  # what rounding dropped from the totals
-    feeds: Array | MaybeNone = (
-        None  # (slots, d): which outputs each parameter has moved, when pooled
-    )
+    feeds: Array | MaybeNone = None  # (slots, d): the outputs that each parameter moves, if pooled
 
     def weighted_by(self, weights: Array | None, observed: Array) -> "Noise":
         if weights is None:
@@ -188,10 +186,8 @@ def ratios(state: FilterState) -> tuple[Array, Array]:
     if noise.feeds is None:
         return jnp.ones_like(noise.variance), jnp.ones_like(state.prior.unit)
     squares, spare = moments(noise.totals, _guess(state))
-    shares, active = (
-        noise.shares(),
-        jnp.any(noise.feeds) & ((noise.variance > 0) | (noise.totals[1] > 0)),
-    )
+    shares = noise.shares()
+    active = jnp.any(noise.feeds) & ((noise.variance > 0) | (noise.totals[1] > 0))
     unknown = (active & (spare < 0.5)).astype(spare.dtype)
     ratio = jnp.where(active, divide(squares, spare), 1)
     # A parameter that has moved no output yet goes with all of them.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -29,8 +30,9 @@ _NEWTON_STEPS, _HALVINGS = 4, 12
 _NOISE_ROUNDS = 12
 # Taking away more of a precision than this at once would cancel.
 _LARGEST_DROP = 1e-3
-# A refresh is due when the count of rows has grown by these factors, as λ settles.
-_EARLY_GROWTH, _LATE_GROWTH, _EARLY_ROWS = 1.25, 4.0, 1500
+# The counts of rows at which a refresh is due. They thin out as λ settles, and the late ones fall
+# between blocks.
+_MARKS = np.unique(np.r_[1.25 ** np.arange(34) - 1, 2048 * 4 ** np.arange(10)].astype(np.int32))
 
 
 class Held(NamedTuple):
@@ -70,8 +72,12 @@ def weighed(curvature: Array, factor: Any) -> Array:
     return curvature * jnp.outer(root_or_zero(factor), root_or_zero(factor))
 
 
+def as_matrix(curvature: Array) -> Array:
+    return jnp.diag(curvature) if curvature.ndim == 1 else curvature
+
+
 def _like(model: Array, curvature: Array) -> Array:
-    return jnp.diag(curvature) if model.ndim > curvature.ndim else curvature
+    return as_matrix(curvature) if model.ndim == 2 else curvature
 
 
 def initial_held(options: Options, prior: Prior, form: Any) -> Held | None:
@@ -79,8 +85,8 @@ def initial_held(options: Options, prior: Prior, form: Any) -> Held | None:
     if options.penalty is None and not pools:
         return None
     curvature = jnp.copy(prior.information()) * options.has_prior
-    if curvature.ndim == 1 and options.penalty is not None and form.exact:
-        curvature = jnp.diag(curvature)
+    if options.penalty is not None and form.exact:
+        curvature = as_matrix(curvature)
     zeros = jnp.zeros_like(prior.unit)
     return Held(curvature, zeros, zeros + 1, jnp.ones((), zeros.dtype))
 
@@ -94,15 +100,18 @@ def refreshes_by_row(options: Options, plan: Plan) -> bool:
     return is_needed(options, plan) and (plan.exact or plan.prior == "diffuse")
 
 
-def passes_mark(first: Array, last: Array, period: int | None = None) -> Array:
-    """Whether these rows include one at which a refresh is due, or a multiple of `period`."""
-    counts = jnp.stack([first, last + 1])
-    logs = jnp.log1p(counts.astype(jnp.float32))
-    early = jnp.minimum(logs, jnp.log(_EARLY_ROWS))
-    marks = jnp.floor(early / jnp.log(_EARLY_GROWTH) + (logs - early) / jnp.log(_LATE_GROWTH))
-    return (marks[1] > marks[0]) | (
-        period is not None and counts[1] // period > counts[0] // period
-    )
+def passes_mark(first: Array, last: Array) -> Array:
+    """Whether a refresh is due before one of these rows."""
+    return jnp.any((first <= _MARKS) & (last >= _MARKS))
+
+
+def before_rows(
+    options: Options, plan: Plan, state: FilterState, layout: Layout, elapsed: Array
+) -> FilterState:
+    if not refreshes_by_row(options, plan):
+        return state
+    due = passes_mark(state.rows, state.rows) & (elapsed[0] > 0)
+    return only_if(due, lambda state: refresh(options, plan, state, layout), state)
 
 
 def flat_penalty(options: Options, layout: Layout) -> Callable[[Array], Array]:

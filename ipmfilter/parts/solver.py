@@ -140,10 +140,8 @@ def _advance(expand: Expand, has_prior: bool, state: Search, bend: Bend | None =
     trial = expand(point + step)
     gained, scale = local.cost - trial.cost - prior_change, _scale(trial, has_prior)
     if bend is not None:  # this keeps parameters off plateaus, so old scales may be forgotten
-        trusted, memory = (
-            trusted & jnp.all(scale >= _LARGEST_COLLAPSE * _scale(local, has_prior)),
-            0.5,
-        )
+        trusted = trusted & jnp.all(scale >= _LARGEST_COLLAPSE * _scale(local, has_prior))
+        memory = 0.5
     accepted = trusted & jnp.all(jnp.isfinite(scale)) & jnp.isfinite(gained) & (gained >= 0)
 
     quality = lax.stop_gradient(jnp.where(accepted & (promised > 0), gained / promised, 0))
