@@ -11,6 +11,7 @@ nav:
   - The idea: index.md
   - How to choose: choosing.md
   - Training loops: loops.md
+  - Data, digits and devices: data.md
   - Streams and drift: streams.md
   - Uncertainty: uncertainty.md
   - Batch answers and status: solving.md

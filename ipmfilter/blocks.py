@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ipmfilter.control import only_if, rarely, saturating_add
+from ipmfilter.control import matvec, only_if, rarely, saturating_add
 from ipmfilter.covariance.full import block_rows, uses_lanes
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations, scan_in_blocks
 from ipmfilter.model.layout import Layout
@@ -52,7 +52,14 @@ def learn_batch(
     point = jnp.zeros_like(mean) if plan.linearises_at_zero else mean
 
     def learn_piece(state: FilterState, piece: Problem, steps: Array) -> tuple[FilterState, Array]:
-        local, is_first = piece.linearise(point), state.mean is point
+        is_first = state.mean is point
+        if plan.guarded and plan.linearises_at_zero:
+            local = piece.linearise(state.prior.origin)
+            local = local._replace(
+                outputs=local.outputs - matvec(local.jacobian, state.prior.origin)
+            )
+        else:
+            local = piece.linearise(point)
         if plan.linearises_at_zero:  # or a mean that is not finite would go unnoticed
             local = local._replace(outputs=local.outputs + 0 * jnp.max(mean))
         rows, broken = screened_rows(options.likelihood, local, piece.data)
@@ -221,7 +228,7 @@ def _is_uneventful(
             linear = linear._replace(gate=robustness.gate(options, plan, state, rows, totals))
     if penalty.refreshes_by_row(options, plan):
         last = state.rows + jnp.sum(rows.elapsed > 0, dtype=jnp.int32) - 1
-        quiet &= ~penalty.passes_mark(state.rows + (rows.elapsed[0] > 0), last)
+        quiet &= ~penalty.passes_mark(state.rows + jnp.int32(rows.elapsed[0] > 0), last)
     kept = jnp.where(
         seen.is_finite() | (seen.weight == 0),
         linear.kept_weight(seen.innovation, seen.variance),

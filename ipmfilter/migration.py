@@ -35,6 +35,9 @@ def migrate(saved: Any, optimizer: optax.GradientTransformation, params: PyTree)
         own = _entry(saved, path)
         number = int(own.get("format", 1)) if isinstance(own, Mapping) else None
         if number == FORMAT:
+            bits = own.get("digits")
+            if bits is not None:
+                blank = blank._replace(digits=jnp.asarray(bits, jnp.uint32), information=None)
             return _like(blank, saved, path)
         if number != 1:
             raise ValueError(

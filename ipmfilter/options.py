@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ipmfilter.checks import as_array, require, require_count
+from ipmfilter.checks import require, require_count
 from ipmfilter.control import MaybeNone, is_traced
 from ipmfilter.covariance.form import Covariance
+from ipmfilter.fingerprint import fingerprint
+from ipmfilter.frames import as_array, unshared
 from ipmfilter.model.layout import PyTree
-from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
+from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, likelihood_key, pack
 
 _NUMBERS = "noise_var prior_var prior_cov forgetting process_var outlier_threshold packed"
 _STRUCTURE = """name needs_affine default_iterations schedule iterations covariance penalty jacobian
-trainable fading_rows drifts"""
+trainable fading_rows drifts computes"""
 
 # Forgetting may widen V this much between two checks for wind-up.
 _LARGEST_GROWTH = 100.0
@@ -49,6 +51,7 @@ class Options:
     trainable: tuple[tuple[Any, ...], Any]  # flattened, to be hashable
     fading_rows: int  # the most rows between two checks for wind-up
     drifts: bool  # False where `process_var` is known to be zero
+    computes: Hashable = None  # see `keyed`
 
     @property
     def likelihood(self) -> Likelihood:
@@ -70,6 +73,17 @@ class Options:
     @property
     def has_prior(self) -> bool:
         return self.prior_var is not None or self.prior_cov is not None
+
+    def keyed(self, params: PyTree, outputs: tuple[int, ...]) -> "Options":
+        """With the user's functions known by what they compute. `outputs` is as in `Rows`."""
+        step = jax.ShapeDtypeStruct((), jnp.int32)
+        keys = {
+            name: fingerprint(function, example).keying(function)
+            for name, example in (("penalty", params), ("schedule", step))
+            if (function := getattr(self, name)) is not None
+        }
+        computes = tuple(keys.values()), likelihood_key(self.packed, outputs)
+        return dataclasses.replace(self, **keys, computes=computes)  # type: ignore[arg-type]
 
     def noise_at(self, step: Any) -> jax.Array:
         return jnp.asarray(self.noise_var if self.schedule is None else self.schedule(step))
@@ -98,7 +112,7 @@ def checked_options(
         schedule, noise_var = noise_var, None
         require("noise_var", schedule(0), lambda v: v > 0, "a schedule of positive variances")
     elif noise_var is not None:
-        noise_var = as_array("noise_var", noise_var)
+        noise_var = _as_floats("noise_var", noise_var)
     require("noise_var", noise_var, lambda v: v > 0, "a positive variance")
     require("prior_var", prior_var, lambda v: v >= 0, "finite and not negative (or left out)")
     require("process_var", process_var, lambda v: v >= 0, "a variance, not negative")
@@ -107,6 +121,11 @@ def checked_options(
     for label, value in ("forgetting", forgetting), ("outlier_threshold", outlier_threshold):
         if np.ndim(value):
             raise ValueError(f"`{label}` must be one number; got shape {np.shape(value)}.")
+    if getattr(forgetting, "dtype", None) in (jnp.bfloat16, jnp.float16):
+        raise ValueError(
+            f"`forgetting` came as {forgetting.dtype}, which cannot hold a number such as 0.999. "
+            "With optax.inject_hyperparams, add hyperparam_dtype=jnp.float32."
+        )
     if prior_cov is not None:
         prior_cov = _checked_prior_cov(prior_cov, prior_var)
 
@@ -148,10 +167,10 @@ def checked_options(
         default_iterations=default_iterations,
         noise_var=noise_var,
         schedule=schedule,
-        prior_var=prior_var,
+        prior_var=unshared(prior_var),
         prior_cov=prior_cov,
         forgetting=forgetting,
-        process_var=process_var,
+        process_var=unshared(process_var),
         outlier_threshold=outlier_threshold,
         packed=pack(likelihood),
         iterations=None if iterations is None else require_count("iterations", iterations),
@@ -164,10 +183,15 @@ def checked_options(
     )
 
 
+def _as_floats(name: str, value: Any) -> Any:
+    array = as_array(name, value)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
 def _checked_prior_cov(prior_cov: Any, prior_var: PyTree) -> Any:
     if prior_var is not None:
         raise ValueError("Pass `prior_var` or `prior_cov`, not both.")
-    matrix = as_array("prior_cov", prior_cov)
+    matrix = _as_floats("prior_cov", prior_cov)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(
             f"`prior_cov` must be a square matrix; got shape {matrix.shape}. "

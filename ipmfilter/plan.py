@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import jax
 
+from ipmfilter.model.affinity import Affinity
 from ipmfilter.model.layout import Layout
-from ipmfilter.model.linearise import Problem, is_affine
+from ipmfilter.model.linearise import Problem
 from ipmfilter.options import Options
 
 _MOST_LEAVES_PROBED = 32
@@ -18,6 +19,7 @@ class Plan:
     """Static, so it selects the compiled program.
 
     Attributes:
+        guarded: the model is affine only as seen from its start; see `model.affinity`.
         exact: the model is affine, the likelihood Gaussian, and V full. The belief then holds
             all that the rows say, however they are grouped.
         network: a nonlinear model with a weight matrix or many parameters. Nobody reads those
@@ -31,6 +33,7 @@ class Plan:
     """
 
     affine: bool
+    guarded: bool
     exact: bool
     network: bool
     iterations: int
@@ -56,12 +59,12 @@ def is_network(layout: Layout) -> bool:
 
 def make_plan(options: Options, form: Any, problem: Problem, layout: Layout) -> Plan:
     predict, leaves = problem.predict, range(len(layout.sizes))
-    affine = options.needs_affine if predict is None else is_affine(predict, layout, leaves)
+    affinity = None if predict is None else Affinity(predict, layout)
+    affine = options.needs_affine if affinity is None else affinity.holds()
     if options.needs_affine and not affine:
         raise ValueError(
             f"{options.name}() needs a model that is affine in its trainable parameters, and this "
-            "one's derivative depends on them. Use ekf(), or freeze the other leaves with "
-            "`trainable`."
+            "one curves or steps with them. Use ekf(), or freeze the other leaves with `trainable`."
         )
     exact = options.is_gaussian and form.exact and affine
 
@@ -70,8 +73,8 @@ def make_plan(options: Options, form: Any, problem: Problem, layout: Layout) -> 
     if prior == "by_feature" and form.exact and not options.likelihood.has_classes:
         prior = "diffuse"
     linear = (False,) * len(leaves)
-    if prior == "by_leaf" and predict and len(leaves) <= _MOST_LEAVES_PROBED:
-        linear = tuple(is_affine(predict, layout, [leaf]) for leaf in leaves)
+    if prior == "by_leaf" and affinity and len(leaves) <= _MOST_LEAVES_PROBED:
+        linear = tuple(affinity.holds([leaf]) for leaf in leaves)
 
     noise: Any = "given" if options.is_gaussian else "none"
     if options.learns_noise:
@@ -79,6 +82,7 @@ def make_plan(options: Options, form: Any, problem: Problem, layout: Layout) -> 
     one_step = predict is None or prior == "diffuse" or (options.is_gaussian and affine)
     return Plan(
         affine=affine,
+        guarded=affine and affinity is not None and not affinity.holds(guards=False),
         exact=exact,
         network=not affine and (is_network(layout) or not predict),
         iterations=1 if one_step else options.iterations or options.default_iterations,

@@ -1,21 +1,38 @@
 """What a user reads from a state."""
 
+import contextlib
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.checks import as_array, as_inputs, hashable, require, require_count, row_count
-from ipmfilter.control import divide, rarely, root_or_zero
+from ipmfilter import digits, sharding
+from ipmfilter.checks import require, require_count, require_model
+from ipmfilter.control import Function, divide, rarely, root_or_zero
+from ipmfilter.fingerprint import fingerprint
+from ipmfilter.frames import (
+    as_array,
+    as_inputs,
+    check_row_axis,
+    merged_schema,
+    row_count,
+    schema_of,
+)
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Gaussian
-from ipmfilter.model.linearise import Model, row_jacobian, with_float_inputs
+from ipmfilter.model.linearise import (
+    Model,
+    first_row,
+    one_row_like,
+    row_jacobian,
+    with_float_inputs,
+)
 from ipmfilter.parts import noise
 from ipmfilter.parts.prior import may_be_diffuse
-from ipmfilter.state import FilterState, only_filter_state
+from ipmfilter.state import FilterState, only_filter_state, unboxed
 
 # Jacobian entries that `predict` holds at once.
 _PREDICT_ENTRIES = 2**19
@@ -36,6 +53,22 @@ class Prediction(NamedTuple):
     model_std: Array
 
 
+def _with_all_digits(method: Function) -> Function:
+    @functools.wraps(method)
+    def run(self: "Posterior", *arguments: Any, **keywords: Any) -> Any:
+        if not digits.is_wide(self._state):
+            return method(self, *arguments, **keywords)
+
+        def wide(params: PyTree, state: FilterState, *arguments: Any) -> Any:
+            state = digits.opened(state)
+            belief = Posterior(digits.promoted_params(params, state), state)
+            return method(belief, *arguments, **keywords)
+
+        return digits.in_float64(wide, self.mean, self._state, *arguments)
+
+    return cast(Function, run)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Posterior:
@@ -43,22 +76,26 @@ class Posterior:
     determined has infinite spread.
 
     Attributes:
-        mean: θ, like the parameters.
+        mean: θ, like the parameters. If the filter needed float64, this and all other results
+            keep it.
     """
 
     mean: PyTree
     _state: FilterState
 
     @property
+    @_with_all_digits
     def noise_var(self) -> Array:
         """λ as given, or as learned for the first output. `predict` has every output's."""
-        variance = _scales(self._state)[0]
+        variance = scales(self._state)[0]
         return variance if self._state.noise.totals is None else variance[0]
 
+    @_with_all_digits
     def std(self) -> PyTree:
         """Each parameter's standard deviation, like the parameters."""
-        return Layout(self.mean, self._state.mean).zero_where_frozen(_stds(self._state))
+        return Layout(self.mean, self._state.mean).zero_where_frozen(stds(self._state))
 
+    @_with_all_digits
     @jax.default_matmul_precision("highest")
     def covariance(self) -> Array:
         """V as a dense matrix over all the parameters, in `ravel_pytree` order."""
@@ -70,7 +107,7 @@ class Posterior:
                 "Use std(), sample() or predict(), which need no dense matrix."
             )
         root = self._state.covariance.colour(jnp.eye(layout.size, dtype=unit.dtype))
-        unknown = jnp.isinf(_stds(self._state))
+        unknown = jnp.isinf(stds(self._state))
         root = jnp.where(unknown[None], 0, root * unit[None])
         matrix = root.T @ root + jnp.diag(jnp.where(unknown, jnp.inf, 0))
         if size == layout.size:
@@ -78,6 +115,7 @@ class Posterior:
         where = layout.trainable_positions()
         return jnp.zeros((size, size), matrix.dtype).at[jnp.ix_(where, where)].set(matrix)
 
+    @_with_all_digits
     @jax.default_matmul_precision("highest")
     def sample(self, key: Array, n: int) -> PyTree:
         """`n` draws, like the parameters with one more axis in front."""
@@ -85,10 +123,11 @@ class Posterior:
         draws = jax.random.normal(key, (require_count("n", n), layout.size), unit.dtype)
         moves = self._state.covariance.colour(draws) * unit[None]
         flat = layout.current()[None] + jnp.where(
-            jnp.isinf(_stds(self._state))[None], draws * jnp.inf, moves
+            jnp.isinf(stds(self._state))[None], draws * jnp.inf, moves
         )
         return jax.vmap(layout.params_at)(flat)
 
+    @_with_all_digits
     def predict(
         self, model: Model, xs: Any, *, elapsed: Any = 1, weights: Any = None
     ) -> Prediction:
@@ -101,14 +140,33 @@ class Posterior:
                 number, or one a row.
             weights: as in `fit`. By default, the mean of those learned from.
         """
-        inputs = as_inputs("xs", xs)
+        inputs, model = sharding.whole(as_inputs("xs", xs)), require_model(model)
+        merged_schema(self._state.schema, schema_of(xs, None, inputs))
+        check_row_axis(self._state.schema, inputs)
         elapsed = _one_a_row("elapsed", elapsed, row_count(inputs))
         weights = None if weights is None else _one_a_row("weights", weights, row_count(inputs))
-        return _predict(self, hashable(model), inputs, elapsed, weights)
+        if digits.may_widen(self.mean) and digits.needs_float64(inputs):
+            # The belief stays in float32, and only the model gets the inputs' digits.
+            wide = lambda params, row: model(*digits.promoted((params, row)))
+            run = lambda params, state, *rows: _keyed_predict(Posterior(params, state), wide, *rows)
+            with contextlib.suppress(TypeError):  # unless the model insists on float32
+                return digits.in_float64(run, self.mean, self._state, inputs, elapsed, weights)
+        return _keyed_predict(self, model, inputs, elapsed, weights)
+
+
+def _keyed_predict(belief: Posterior, model: Model, inputs: PyTree, *per_row: Any) -> Prediction:
+    inputs, packed = digits.without_wraparound(inputs), belief._state.likelihood
+
+    def moments(params: PyTree, inputs: PyTree, packed: Any) -> Any:
+        output = model(params, first_row(model, params, inputs))
+        return output if isinstance(packed.unpack(), Gaussian) else packed.unpack().moments(output)
+
+    key = fingerprint(moments, belief.mean, one_row_like(inputs), packed)
+    return _predict(belief, key.keying(model), inputs, *per_row)
 
 
 def _one_a_row(name: str, value: Any, count: int) -> Any:
-    value = as_array(name, value)
+    value = sharding.whole(as_array(name, value))
     require(name, value, lambda v: v >= 0, "finite and not negative")
     if value.shape not in ((), (count,)):
         raise ValueError(
@@ -128,14 +186,17 @@ def posterior(state: PyTree, params: PyTree) -> Posterior:
         >>> print(f"{guess.mean[0]:.2f} ± {guess.std[0]:.2f}")
         2.25 ± 1.22
     """
-    found = only_filter_state(state)
-    Layout(params, found.mean)
+    found, params = unboxed((only_filter_state(state), params))
+    Layout(params, found.mean)  # checks their shapes
+    if digits.is_wide(found):
+        exact = lambda params, own: digits.promoted_params(params, digits.opened(own))
+        params = digits.in_float64(exact, params, found)
     return Posterior(params, found)
 
 
 @jax.jit
 @jax.default_matmul_precision("highest")
-def _scales(state: FilterState) -> tuple[Array, Array]:
+def scales(state: FilterState) -> tuple[Array, Array]:
     """λ, and each parameter's unit, once pooled noise is accounted for."""
     prior, variance, unit = state.prior, state.noise.variance, state.prior.unit
     if state.noise.totals is not None:
@@ -151,8 +212,8 @@ def _scales(state: FilterState) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _stds(state: FilterState) -> Array:
-    form, unit = state.covariance, _scales(state)[1]
+def stds(state: FilterState) -> Array:
+    form, unit = state.covariance, scales(state)[1]
     if not may_be_diffuse(state.prior, form):
         return unit * root_or_zero(jnp.asarray(form.variances(), unit.dtype))
     unknown = form.undetermined_parameters() | jnp.isinf(unit)
@@ -160,7 +221,7 @@ def _stds(state: FilterState) -> Array:
 
 
 def _units(state: FilterState, params: PyTree) -> tuple[Layout, Array]:
-    return Layout(params, state.mean), _scales(state)[1]
+    return Layout(params, state.mean), scales(state)[1]
 
 
 @functools.partial(jax.jit, static_argnames="model")
@@ -169,7 +230,7 @@ def _predict(
     belief: Posterior, model: Model, inputs: PyTree, elapsed: Array, weights: Any
 ) -> Prediction:
     state, likelihood = belief._state, belief._state.likelihood.unpack()
-    layout, (variance, unit) = Layout(belief.mean, state.mean), _scales(state)
+    layout, (variance, unit) = Layout(belief.mean, state.mean), scales(state)
     inputs = with_float_inputs(model, belief.mean, inputs)
     first = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), inputs)
     output = jax.eval_shape(lambda row: model(belief.mean, row), first)

@@ -1,12 +1,15 @@
 """What a filter carries from step to step. Plain named tuples of arrays, for any checkpointer."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ipmfilter.control import MaybeNone
+from ipmfilter.frames import merged_schema
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Packed
 
@@ -54,6 +57,7 @@ class FilterState(NamedTuple):
     opposed: Array | None  # see `parts.separation`
     sent: Array | None  # (d,): what the last `updates` make of the parameters, rounding included
     loss_range: Array  # see `parts.loss`
+    schema: Array  # see `frames.schema_of`
     steps: Array
     rows: Array
     observations: Array
@@ -62,6 +66,7 @@ class FilterState(NamedTuple):
     restarts: Array
     status: Array  # the flags of a batch solution, until other rows come
     last_log_evidence: Array
+    digits: Array | None = None  # see `digits`
     predictions: Array | MaybeNone = None  # room that `fit` lends to a wrapped filter for one step
 
 
@@ -82,6 +87,18 @@ def only_filter_state(state: PyTree) -> FilterState:
             "Other optimizers have no posterior. With several filters, pass one's own state."
         )
     return found[0]
+
+
+def unboxed(tree: PyTree) -> PyTree:
+    """Flax NNX keeps each array of a state, and each parameter, in a variable."""
+    boxes = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    is_box = lambda node: isinstance(node, boxes)
+    return jax.tree.map(lambda n: jax.tree.leaves(n)[0] if is_box(n) else n, tree, is_leaf=is_box)
+
+
+def with_schema(state: PyTree, schema: Any) -> PyTree:
+    remember = lambda own: own._replace(schema=jnp.asarray(merged_schema(own.schema, schema)))
+    return map_filter_states(remember, state)
 
 
 def flat_filter_state(state: PyTree, params: PyTree) -> FilterState:

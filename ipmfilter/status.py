@@ -19,7 +19,8 @@ class Status(enum.IntFlag):
         UNDETERMINED: there are fewer observations than parameters and no prior, or the data
             does not determine a curve's parameters.
         SEPARATED: the likelihood grows for ever along some direction.
-        ILL_CONDITIONED: the columns are so nearly dependent that rounding spoils the answer.
+        ILL_CONDITIONED: rounding spoils the answer: the data had lost digits before the call, or
+            its columns are nearly dependent.
         SKIPPED_ROWS: broken rows were left out.
         RESTARTED: a long run of outliers was taken for a lasting change.
     """
@@ -43,8 +44,9 @@ _ADVICE = {
     "spread. Give more rows or a `prior_var`; for a curve, start nearer the answer.",
     Status.SEPARATED: "The outcomes are separated: the likelihood grows for ever along some "
     "direction, so no best fit exists. Give a `prior_var` or a `penalty`.",
-    Status.ILL_CONDITIONED: "The problem is ill-conditioned: its columns are so nearly dependent "
-    "that rounding spoils the answer. Centre the inputs, or use float64.",
+    Status.ILL_CONDITIONED: "The problem is ill-conditioned: rounding spoils the answer. The data "
+    "may have lost digits to float32 before this call: pass it as NumPy's float64 or integers. "
+    "Otherwise its columns are nearly dependent: centre them.",
     Status.SKIPPED_ROWS: "Skipped {rows} whose inputs, target, prediction or Jacobian were not "
     "finite. `result.skipped` holds the count.",
     Status.RESTARTED: "The filter restarted: it took a long run of outliers for a lasting change, "

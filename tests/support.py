@@ -1,7 +1,11 @@
 """Problems and drivers that several test files share."""
 
+import contextlib
+import subprocess
+import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -20,6 +24,32 @@ def reference_data(name):
     if not folder.exists():
         pytest.skip(f"the public {name} data is not beside the project")
     return folder
+
+
+def run_together(*commands):
+    """Runs each module with its arguments in a process of its own. Returns the exit codes."""
+    start = lambda command: subprocess.Popen([sys.executable, "-m", *map(str, command)], cwd=ROOT)
+    workers = [start(command) for command in commands]
+    try:
+        return [worker.wait(400) for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+@contextlib.contextmanager
+def compilations():
+    names = []
+
+    def listen(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def tanh_model(theta, x):

@@ -1,9 +1,12 @@
 """What every optimizer, covariance form and likelihood must do."""
 
+import contextlib
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -49,6 +52,17 @@ def _quick_compilation():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
+@contextlib.contextmanager
+def strictly():
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.debug_nans(True),
+        jax.checking_leaks(),
+    ):
+        yield
+
+
 def model(params, row):
     return row @ params["weights"] + params["bias"]
 
@@ -73,12 +87,13 @@ def test_steady_state_one_trace_vmap_grad_and_convergence(name):
 
     def run(scale):
         result = fit(optimizer, model, start, x * scale, y, batch_size=5)
-        return jnp.sum(result.params["weights"] ** 2), result
+        return jnp.sum(result.params["weights"] ** 2), result._replace(log_evidence=None)
 
     chex.clear_trace_counter()
     both = jax.jit(jax.vmap(jax.grad(chex.assert_max_traces(run, 1), has_aux=True)))
-    both(jnp.array([3.0, 0.5]))
-    slopes, results = both(jnp.array([1.0, 2.0]))
+    with strictly():
+        both(jnp.array([3.0, 0.5]))
+        slopes, results = both(jnp.array([1.0, 2.0]))
     assert np.all(np.isfinite(slopes))
     first = jax.tree.map(lambda leaf: leaf[0], results)
     chex.assert_trees_all_equal_shapes_and_dtypes(first.state, optimizer.init(start))
@@ -86,6 +101,22 @@ def test_steady_state_one_trace_vmap_grad_and_convergence(name):
         error = scale * weights - truth
         error = error[:, 0] - error[:, 1] if name.endswith("categorical") else error
         assert np.max(np.abs(error)) < (0.5 if name.startswith("ipm") else 0.3)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        kalman(prior_var=1.0, outlier_threshold=4),
+        ekf(likelihood=LIKELIHOODS["poisson"]),
+        optax.adam(0.01),
+    ],
+    ids=["kalman", "poisson", "adam"],
+)
+def test_eager_calls_under_strict_settings(optimizer):
+    (x, y, _), start = problem("poisson"), {"weights": jnp.zeros((3, 2)), "bias": jnp.zeros(2)}
+    with strictly():
+        result = fit(optimizer, model, start, x, y, batch_size=50, epochs=2)
+    assert result.status == 0 and result.params["weights"][0, 0] > 0.3
 
 
 def test_a_run_that_needs_a_safeguard_changes_no_other():

@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from flax.training.train_state import TrainState
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import ipmfilter
@@ -182,3 +183,108 @@ def test_a_donated_covariance_is_updated_in_place():
     assert_allclose(
         new, by_update(optimizer, np.ones((1, 600)), [1.0], model=tanh_model)[0], rtol=1e-5
     )
+
+
+def test_posterior_and_next_epoch_take_the_state_of_an_nnx_optimizer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    optimizer, graph = (
+        nnx.Optimizer(model, kalman(noise_var=1.0), wrt=nnx.Param),
+        nnx.graphdef(model),
+    )
+    apply = lambda p, x: nnx.merge(graph, p)(x)
+    for _ in range(2):
+        optimizer.opt_state, params = ipmfilter.next_epoch(optimizer.opt_state, nnx.state(model))
+        nnx.update(model, params)
+        optimizer.update(model, None, predict_fn=lambda p: apply(p, X[:50]), target=Y[:50])
+    design = np.column_stack([np.ones(50), X[:50]])
+    post = posterior(optimizer.opt_state, nnx.state(model))
+    assert_allclose(post.covariance(), np.linalg.inv(design.T @ design), atol=1e-5)
+    fitted = design @ np.linalg.lstsq(design, Y[:50])[0]
+    assert_allclose(post.predict(apply, X[:50]).mean, fitted, atol=1e-4)
+
+
+def test_a_filter_passes_through_filter_jit_and_apply_if_finite():
+    run = lambda optimizer: by_fit(optimizer, TOY_X, TOY_Y)
+    for got in eqx.filter_jit(run)(kalman(**UNIT)), run(optax.apply_if_finite(kalman(**UNIT), 3)):
+        assert_belief(belief(*got), (TOY_MEAN, TOY_COV), 1e-4, 1e-4)
+
+
+def test_multi_steps_gets_the_loss_and_refuses_a_filters_rows():
+    run = lambda optimizer, **more: by_fit(optimizer, X, X[:, 0], **more)[0]
+    assert_allclose(
+        run(optax.MultiSteps(optax.polyak_sgd(), 1)), run(optax.polyak_sgd()), atol=1e-6
+    )
+    with pytest.raises(ValueError, match="larger `batch_size`"):
+        run(optax.MultiSteps(kalman(), 2))
+
+
+def test_tree_map_params_finds_the_states_copy_of_the_parameters():
+    params = {"a": -jnp.ones(2)}
+    for optimizer in ekf(), gradient_filter(), ipmfilter.sgd(0.1):
+        state = optimizer.init(params)
+        expected = state._replace(mean={"a": jnp.ones(2)}) if hasattr(state, "mean") else state
+        chex.assert_trees_all_equal(optax.tree_map_params(optimizer, abs, state), expected)
+
+
+def test_injected_forgetting_beside_bfloat16_parameters():
+    params, make = jnp.zeros(2, jnp.bfloat16), optax.inject_hyperparams
+    with pytest.raises(ValueError, match="hyperparam_dtype"):
+        make(kalman)(forgetting=0.999).init(params)
+    optimizer = make(kalman, hyperparam_dtype=jnp.float32)(forgetting=0.999)
+    state = by_fit(optimizer, TOY_X, TOY_Y + [0, 0, 1], start=params)[1]
+    assert_allclose(state.inner_state.prior.faded, 0.999**3, rtol=1e-6)
+
+
+def ode_decay(p, t):
+    return odeint(lambda z, _, rate: -rate * z, p[0], jnp.array([0, t]), p[1])[1]
+
+
+@jax.custom_vjp
+def own_exp(z):
+    return jnp.exp(z)
+
+
+own_exp.defvjp(lambda z: (own_exp(z),) * 2, lambda value, slope: (value * slope,))
+
+
+def looped_decay(p, t):
+    step = lambda carry: (carry[0] + 1, carry[1] * jnp.exp(-p[1] * t / 3))
+    return jax.lax.while_loop(lambda carry: carry[0] < 3, step, (0, p[0]))[1]
+
+
+@pytest.mark.parametrize(
+    ("model", "jacobian"),
+    [
+        (ode_decay, "auto"),
+        (lambda p, t: p[0] * own_exp(-p[1] * t), "auto"),
+        (looped_decay, "forward"),
+    ],
+    ids=["ode", "custom_vjp", "while_loop"],
+)
+def test_models_that_have_one_mode_of_derivative(model, jacobian):
+    t = np.linspace(0.1, 4, 16, dtype=np.float32)
+    y = 3 * np.exp(-0.7 * t) + 0.01 * X[:16, 0]
+
+    def results(model):
+        curve = ipmfilter.solve(ekf(jacobian=jacobian), model, jnp.ones(2), t, y)
+        optimizer, call = (
+            ipmfilter.ipm(jacobian=jacobian),
+            lambda p: jax.vmap(model, (None, 0))(p, t),
+        )
+        step = optimizer.update(
+            None, optimizer.init(jnp.ones(2)), jnp.ones(2), predict_fn=call, target=y
+        )
+        return curve.params, posterior(curve.state, curve.params).predict(model, t).std, step[0]
+
+    expected = results(lambda p, t: p[0] * jnp.exp(-p[1] * t))
+    chex.assert_trees_all_close(jax.jit(lambda: results(model))(), expected, rtol=3e-3)
+
+
+def test_the_advice_on_weight_decay_gives_ridge_regression():
+    x, y, decay = X[:64], X[:64] @ np.ones(2), 0.5
+    ridge = np.linalg.solve(x.T @ x / 64 + decay / 2 * np.eye(2), x.T @ y / 64)
+    penalty = lambda p: 64 * decay / 4 * optax.tree.norm(p, squared=True)
+    assert_allclose(by_fit(ekf(noise_var=1.0, penalty=penalty), x, y)[0], ridge, rtol=1e-3)
+    before = optax.chain(optax.add_decayed_weights(decay), gradient_filter())
+    assert_allclose(by_fit(before, x, y, 64, epochs=300)[0], ridge, rtol=1e-2)

@@ -78,3 +78,36 @@ WRONG = {
 def test_a_wrong_call_says_what_to_do(message):
     with pytest.raises((ValueError, TypeError), match=message):
         WRONG[message]()
+
+
+OTHER_OPTIONS = {
+    "noise_var": 1.0,
+    "prior_var": 1.0,
+    "prior_cov": np.eye(2),
+    "forgetting": 0.9,
+    "process_var": 0.1,
+    "outlier_threshold": 4,
+    "likelihood": ipmfilter.poisson(),
+    "covariance": ipmfilter.diagonal(),
+    "trainable": [True, False],
+    "penalty": lambda p: p[0] ** 2,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_OPTIONS)
+def test_an_option_that_would_be_dropped_is_named(name):
+    option, params = {name: OTHER_OPTIONS[name]}, [jnp.zeros(()), jnp.zeros(())]
+    batch = ipmfilter.Batch(lambda p, t: p[0] + p[1] * t, np.arange(3.0), np.ones(3))
+    for first, second in (ekf(), ekf(**option)), (ekf(**option), ekf()):
+        with pytest.raises(ValueError, match=f"another `{name}`"):
+            second.update(None, first.init(params), params, batch=batch)
+        with pytest.raises(ValueError, match=f"another `{name}`"):
+            fit(second, batch.model, params, batch.x, batch.y, state=first.init(params))
+    with pytest.raises(ValueError, match=f"`{name}` is an option of the optimizer"):
+        ekf().update(None, ekf().init(params), params, batch=batch, **option)
+
+
+@pytest.mark.parametrize("optimizer", [ekf(), ipmfilter.sgd(0.1), ipmfilter.gradient_filter()])
+def test_weights_beside_a_loss_are_refused(optimizer):
+    with pytest.raises(ValueError, match="`weights` only beside `predict_fn`"):
+        optimizer.update(1.0, optimizer.init(1.0), 1.0, value=1.0, weights=np.ones(3))

@@ -22,6 +22,7 @@ from tests.support import (
     belief,
     by_fit,
     by_update,
+    compilations,
     regression,
     tanh_model,
 )  # fmt: skip
@@ -29,22 +30,12 @@ from tests.support import (
 KEY = jax.random.key(0)
 
 
-def counting(model):
-    def counted(params, row):
-        counted.traces += 1
-        return model(params, row)
-
-    counted.traces = 0
-    return counted
-
-
 @pytest.mark.parametrize("optimizer", [ekf(), optax.adam(0.1)], ids=["ekf", "adam"])
-def test_a_second_call_does_not_trace_again(optimizer):
-    model = counting(tanh_model)
-    by_fit(optimizer, TOY_X, TOY_Y, model=model)
-    traces = model.traces
-    by_fit(optimizer, 2 * TOY_X, TOY_Y, model=model)
-    assert model.traces == traces
+def test_a_second_call_does_not_compile_again(optimizer):
+    by_fit(optimizer, TOY_X, TOY_Y, model=tanh_model)
+    with compilations() as names:
+        by_fit(optimizer, -TOY_X, -TOY_Y, model=tanh_model)
+    assert not names
 
 
 def test_adam_sees_the_mean_loss_of_every_batch_even_the_short_one():
@@ -112,12 +103,10 @@ def test_a_progress_bar_changes_nothing(capsys):
 
 def test_a_stream_of_uneven_batches_compiles_once():
     x, y = regression(100, 3)
-    model, traces = counting(jnp.dot), []
     batches = ((x[a:b], y[a:b]) for a, b in itertools.pairwise([0, 40, 47, 47, 87, 100]))
-    result = fit_stream(
-        kalman(**UNIT), model, jnp.zeros(3), batches, on_batch=lambda _: traces.append(model.traces)
-    )
-    assert len(traces) == 4 and set(traces) == {model.traces}
+    with compilations() as names:
+        result = fit_stream(kalman(**UNIT), jnp.dot, jnp.zeros(3), batches)
+    assert names.count("jit(run)") == 1
     assert_belief(belief(result.params, result.state), oracles.batch_posterior(x, y))
     assert_allclose(
         result.log_evidence, oracles.textbook(oracles.linear, np.zeros(3), x, y)[3], rtol=1e-5

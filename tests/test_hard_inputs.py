@@ -187,7 +187,7 @@ def test_an_outlier_in_the_first_row_does_not_lock_out_the_rest():
 
 @pytest.mark.parametrize("optimizer", [kalman(**UNIT), ekf(), ipm()], ids=["kalman", "ekf", "ipm"])
 def test_flat_rows_change_nothing_and_keep_gradients_finite(optimizer):
-    model = jnp.dot if optimizer.options.name == "kalman" else tanh_model
+    model = jnp.dot if optimizer.update.options.name == "kalman" else tanh_model
     run = lambda x, y: fit(optimizer, model, jnp.full(2, 0.5), x, y).params
     assert_allclose(run(np.zeros((3, 2)), TOY_Y), 0.5)
     x = np.vstack([np.zeros((2, 2)), TOY_X, [[np.nan, 0]]])

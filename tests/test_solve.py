@@ -178,16 +178,6 @@ WRONG = {
         Status.SEPARATED,
         lambda run: logistic(DUMMIES, (X[:, 1] > 0) & (np.arange(200) % 3 > 0), run),
     ),
-    "nearly-collinear": (
-        Status.ILL_CONDITIONED,
-        lambda run: run(kalman(), jnp.dot, jnp.zeros(2), X[:, :2] + [0, 6e4], X[:, 1] + X[:, 2]),
-    ),
-    "taken-for-collinear": (
-        Status.ILL_CONDITIONED,
-        lambda run: run(
-            kalman(), jnp.dot, jnp.zeros(2), X[:, :2] + [0, 1e6], X[:, 1] + 0.1 * X[:, 2]
-        ),
-    ),
     "broken-row": (
         Status.SKIPPED_ROWS,
         lambda run: run(kalman(), jnp.dot, jnp.zeros(3), np.where(X > 2, np.nan, X), X[:, 1]),
@@ -202,6 +192,13 @@ def test_a_result_with_no_right_answer_is_flagged(name):
     for run in [streamed] + [solve] * (flag != Status.NOT_CONVERGED):
         with pytest.warns(RuntimeWarning):
             assert call(run).status == flag
+
+
+@pytest.mark.parametrize("offset", [6e4, 1e6], ids=["nearly-collinear", "taken-for-collinear"])
+@pytest.mark.parametrize("run", [fit, solve])
+def test_traced_data_that_is_too_much_for_float32_is_flagged(run, offset):
+    status = jax.jit(lambda x, y: run(kalman(), jnp.dot, jnp.zeros(2), x, y).status)
+    assert status(X[:, :2] + [0, offset], X[:, 1] + 0.1 * X[:, 2]) == Status.ILL_CONDITIONED
 
 
 def test_a_solve_that_stops_short_or_cannot_tell_its_parameters_apart_is_flagged():

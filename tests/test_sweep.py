@@ -11,7 +11,7 @@ import ipmfilter
 from benchmarks.drivers import free_port
 from ipmfilter.sweeps.folder import Folder
 from tests import sweep_worker
-from tests.support import ROOT
+from tests.support import ROOT, run_together
 
 
 def draw(key, scale=1.0, shape=jnp.sin):
@@ -89,18 +89,82 @@ def test_a_killed_sweep_resumes_and_another_sweep_is_refused(
 @pytest.mark.parametrize(("processes", "devices"), [(1, 4), (2, 1)], ids=["devices", "processes"])
 def test_sharding_changes_nothing(tmp_path, processes, devices):
     port = free_port()
-    command = lambda rank: [
-        sys.executable,
-        "-m",
-        "tests.sweep_worker",
-        *map(str, (port, rank, processes, devices, tmp_path)),
-    ]
-    workers = [subprocess.Popen(command(rank), cwd=ROOT) for rank in range(processes)]
-    try:
-        assert [worker.wait(300) for worker in workers] == [0] * processes
-    finally:
-        for worker in workers:
-            worker.kill()
+    command = lambda rank: ["tests.sweep_worker", port, rank, processes, devices, tmp_path]
+    assert run_together(*map(command, range(processes))) == [0] * processes
     expected = sweep_worker.run()
     for rank in range(processes):
         assert_allclose(np.load(tmp_path / f"result{rank}.npy"), [expected, expected], atol=1e-5)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_changed_data_is_refused_and_the_folder_is_left_as_it_was(tmp_path):
+    data = np.ones(5000, np.float32)
+    nested = lambda key: jax.jit(lambda key: jnp.mean(data * jax.random.normal(key)))(key)
+    sweep(nested, 4, checkpoint=tmp_path)
+    before, data = contents(tmp_path), np.append(data[1:], np.float32(2))
+    with pytest.raises(ValueError, match="other than this sweep"):
+        sweep(nested, 4, checkpoint=tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[:2], lambda b: b[:-40], lambda b: b[:200] + bytes(4) + b[204:]],
+    ids=["empty", "stub", "cut-short", "overwritten"],
+)
+def test_a_damaged_chunk_is_run_again(tmp_path, damage):
+    expected = sweep(draw, 20, chunk_size=8, checkpoint=tmp_path)["curve"]
+    chunk = sorted(tmp_path.glob("chunk-*"))[0]
+    chunk.write_bytes(damage(chunk.read_bytes()))
+    assert_array_equal(sweep(draw, 20, chunk_size=8, checkpoint=tmp_path)["curve"], expected)
+
+
+def test_a_second_writer_in_the_middle_of_a_write(tmp_path, monkeypatch):
+    write, expected = np.savez, sweep(draw, 20)["curve"]
+
+    def interrupted(file, *arrays):
+        monkeypatch.undo()
+        write(file, *arrays)
+        assert_allclose(sweep(draw, 20, chunk_size=6, checkpoint=tmp_path)["curve"], expected, 1e-6)
+
+    monkeypatch.setattr(np, "savez", interrupted)
+    sweep(draw, 20, chunk_size=10, checkpoint=tmp_path)
+    monkeypatch.setattr("ipmfilter.sweeps.run.compile_chunks", None)  # all must come from the disk
+    assert_allclose(sweep(draw, 20, checkpoint=tmp_path)["curve"], expected, rtol=1e-6)
+
+
+KILLED = """
+import os, signal, sys, jax, numpy as np, ipmfilter
+write, calls = np.savez, []
+def die(file, *arrays):
+    if calls:
+        file.write(b"PK"), file.flush(), os.kill(os.getpid(), signal.SIGKILL)
+    calls.append(write(file, *arrays))
+np.savez = die
+ipmfilter.sweep(jax.random.normal, 20, chunk_size=4, checkpoint=sys.argv[1], progress=False)
+"""
+
+
+def test_a_kill_during_a_write(tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=ROOT).returncode == -9
+    assert len(list(tmp_path.glob("chunk-*"))) == 1
+    resumed = sweep(jax.random.normal, 20, checkpoint=tmp_path)
+    assert_allclose(resumed["value"], sweep(jax.random.normal, 20)["value"], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "values", [[10**10, 10**10 + 3], [1.7e9 + 1, 1.7e9 + 4], [2**70, 2**70 + 3]], ids=str
+)
+def test_grid_values_keep_their_digits(values):
+    got = sweep(lambda key, n: 1.0 * (n - values[0]), 1, {"n": [0, *values]})["value"]
+    assert_array_equal(got[1:], [[0], [3]])
+
+
+def test_an_rbg_key_gives_each_seed_its_own_stream():
+    key = jax.random.key(0, impl="rbg")
+    expected = [draw(jax.random.fold_in(key, seed))["point"] for seed in range(5)]
+    got = sweep(draw, 5, {"scale": [1.0, 2.0]}, key=key)["point"]
+    assert_allclose(got, np.outer([1, 2], expected), rtol=1e-6)

@@ -72,8 +72,9 @@ class Objective:
         decay = state.dynamics.decay(self.present.astype(dtype))
         self.ages = ages(decay)
         if decay is not None and self.has_prior:  # the filter forgets its prior too
-            growth = jnp.exp(jnp.minimum(jnp.sum(decay), _LONGEST_FADE) * (state.rows == 0) / 2)
-            state = state._replace(prior=state.prior._replace(unit=state.prior.unit * growth))
+            growth = jnp.exp(jnp.minimum(jnp.sum(decay), _LONGEST_FADE) / 2)
+            unit = state.prior.unit * jnp.where(state.rows == 0, growth, 1)
+            state = state._replace(prior=state.prior._replace(unit=unit))
         self.state, self.prior = state, state.prior
         #: (n, t): what multiplies each log likelihood, apart from a learned λ.
         given = 1 if data.weights is None else data.weights[:, None]
@@ -86,7 +87,9 @@ class Objective:
         mean, target = self.state.mean, self.problem.data.target
         errors = target - self.outputs(mean)[..., 0]
         kept, slots = (self.weight > 0) & jnp.isfinite(errors), noise.slots_used(target.shape[1])
-        point = self.prior.offset(mean) * (self.prior.dense is None) if self.has_prior else mean
+        point = (
+            self.prior.offset(mean) * float(self.prior.dense is None) if self.has_prior else mean
+        )
         if not self.options.learns_noise:
             return point, jnp.ones(slots, mean.dtype), jnp.ones(slots, mean.dtype), kept
         count = jnp.sqrt(noise.by_slot(jnp.sum(kept, axis=0)).astype(mean.dtype))
@@ -174,7 +177,7 @@ class Objective:
         if along is not None:
             return total
         value, slope = jax.value_and_grad(self.penalty)(point)
-        upper = total.matrix + jnp.diag(jnp.diag(total.matrix) == 0)
+        upper = total.matrix + jnp.diag((jnp.diag(total.matrix) == 0).astype(point.dtype))
         residual = total.residual - solve_triangular(upper, slope, trans=1)
         return Local(total.cost + value, total.rounding + jnp.abs(value), total.matrix, residual)
 
@@ -183,9 +186,9 @@ class Objective:
             local = self._local(self._rows(piece, point, std, weight)[0])
             return total - local.residual @ local.matrix, None
 
-        start = point * self.has_prior + (
-            0 if self.options.penalty is None else jax.grad(self.penalty)(point)
-        )
+        start = point if self.has_prior else jnp.zeros_like(point)
+        if self.options.penalty is not None:
+            start += jax.grad(self.penalty)(point)
         return self.problem.scan(add, start, self.chunk_rows, jnp.where(kept, self.weight, 0))[0]
 
     def belief(self, local: Local, point: Array) -> Belief:
@@ -239,8 +242,8 @@ class Objective:
 
     def totals(self, error: Array, leverage: Array, kept: Array) -> Array:
         """As in `noise.Noise`."""
-        parts = jnp.stack([error**2, jnp.ones_like(error), leverage])
-        return noise.by_slot(jnp.sum(jnp.where(kept[None], parts, 0) * self.ages, axis=1))
+        parts = jnp.stack([part * self.ages for part in (error**2, jnp.ones_like(error), leverage)])
+        return noise.by_slot(jnp.sum(parts, axis=1, where=kept[None]))
 
 
 def _stacked(local: Local, matrix: Array, residual: Array) -> Local:

@@ -17,7 +17,7 @@ from ipmfilter.model.layout import Layout
 from ipmfilter.model.linearise import Problem
 from ipmfilter.model.rows import screen
 from ipmfilter.options import Options
-from ipmfilter.parts import default_prior, first_rows, noise, penalty
+from ipmfilter.parts import default_prior, first_rows, noise, penalty, solver
 from ipmfilter.plan import Plan
 from ipmfilter.state import FilterState
 from ipmfilter.status import Status
@@ -101,7 +101,8 @@ def _verdict(objective: Objective, end: Round, size: Array) -> tuple[Array, Arra
 def _solve_tangent(belief: Belief, hessian: Callable[[Array], Array], right: Array) -> Array:
     """Solves with the exact Hessian, whitened by V so that it is near the identity."""
     basis = belief.form.finite.root * belief.unit[None]
-    whitened = basis @ jax.vmap(hessian)(basis).T + jnp.diag(belief.form.free)
+    whitened = basis @ jax.vmap(solver.evaluable(hessian, right))(basis).T
+    whitened += jnp.diag(belief.form.free.astype(right.dtype))
     return jnp.linalg.solve(whitened, basis @ right) @ basis
 
 
@@ -162,7 +163,7 @@ def _with_belief(
     elif options.learns_noise:
         pools = learned.feeds is not None and (plan.affine or not objective.has_prior)
         if pools:
-            learned = learned._replace(feeds=noise.put(learned.feeds, noise.by_slot(moves.T).T > 0))
+            learned = learned._replace(feeds=noise.put(learned.feeds, noise.by_slot(moves.T).T))
         else:
             totals = jnp.maximum(totals[1] - totals[2], 0)[None] * jnp.array(
                 [[1], [1], [0]], totals.dtype

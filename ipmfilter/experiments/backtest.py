@@ -17,7 +17,7 @@ def backtest(out: Path) -> None:
     """Forecasts each week's CO₂ at Mauna Loa (Keeling and Whorf) from the weeks before it."""
     series = optional_module("statsmodels.datasets.co2", "demo").load_pandas().data["co2"]
     dates, y, last = series.index[1:], series.to_numpy()[1:], series.ffill().to_numpy()[:-1]
-    year = np.asarray(dates.year + dates.dayofyear / 365.25)
+    year = np.asarray(dates.year + dates.day_of_year / 365.25)
     # All twelve months beside an intercept, so the columns are collinear.
     x = np.column_stack([np.ones(len(y)), np.eye(12)[dates.month - 1], year, last])
     forecasts = np.asarray(

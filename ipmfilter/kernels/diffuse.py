@@ -140,7 +140,7 @@ def open_block(
     # Again with gradients. The columns are in pivot order now, so only a tie could swap them.
     size = lax.stop_gradient(jnp.where(sound, level[chosen], 1))
     factors, _, order = lax.linalg.lu((square / size[None]).T)
-    sound &= jnp.all(order == jnp.arange(len(order)))
+    sound &= jnp.all(order == jnp.arange(len(order), dtype=order.dtype))
     lower, upper = jnp.triu(factors).T, jnp.tril(factors, -1).T
     coefficients = solve_triangular(lower, rows.residual.ravel(), lower=True)
     row = jnp.repeat(jnp.arange(count), outputs)

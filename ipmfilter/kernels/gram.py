@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
@@ -24,7 +25,8 @@ def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
         return right / lower
     solve = functools.partial(solve_triangular, lower, lower=True, trans=int(transposed))
     size, columns = right.shape
-    if size > 64 or columns > 64 or right.size <= _UNTHREADED_ENTRIES:
+    # In JAX 0.10 a batch of solves waits for free threads, which several CPU devices leave none of.
+    if size > 64 or columns > 64 or right.size <= _UNTHREADED_ENTRIES or jax.device_count() > 1:
         return solve(right)
     # On larger systems OpenBLAS starts threads, which then spin and slow XLA's own for a while.
     width = _UNTHREADED_ENTRIES // size

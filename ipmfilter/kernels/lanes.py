@@ -60,7 +60,7 @@ def run_lanes(whitened: Array, rows: Observations, idle: Array | None) -> Lanes:
     normal = jnp.einsum("cl,lij->ijc", carried, jnp.concatenate([prior, sums]))
     if idle is not None:
         typical = 1e-6 + jnp.trace(normal[:, :-1]) / dimension
-        normal += (prior[0] * idle[:, None])[..., None] * typical[None, None]
+        normal += jnp.where(idle[:, None], prior[0], 0)[..., None] * typical[None, None]
     beliefs = _invert(normal)
 
     def advance(belief: Array, row: Any) -> tuple[Array, Any]:

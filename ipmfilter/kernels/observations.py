@@ -70,7 +70,7 @@ class Observations(NamedTuple):
         # In units of the earlier norms the squares stay in range, unless a column grows wildly.
         unit = jnp.where(earlier > 0, earlier, 1)
         squares = vecmat(amplitude[:, 0] ** 2, (jacobian / unit[None]) ** 2)
-        return unit * jnp.sqrt((earlier > 0) + squares)
+        return unit * jnp.sqrt(jnp.where(earlier > 0, 1 + squares, squares))
 
 
 class Innovations(NamedTuple):

@@ -131,7 +131,7 @@ class Deferred(NamedTuple):
 
     def turn(self, left: Array, right: Array, pivot: Pivot) -> Self:
         left, factors = pivot.spread(left, jnp.arange(len(left)))
-        is_next = (jnp.arange(len(self.lefts)) == self.used)[:, None]
+        is_next = (jnp.arange(len(self.lefts), dtype=jnp.int32) == self.used)[:, None]
         return self._replace(
             kept=self.kept * factors,
             lefts=jnp.where(is_next, left[None], self.lefts) * factors[None],

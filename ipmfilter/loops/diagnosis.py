@@ -9,9 +9,10 @@ from ipmfilter.batch.search import is_separated, search
 from ipmfilter.control import divide, norm, rarely, root_or_zero, squared_norm
 from ipmfilter.covariance.full import full
 from ipmfilter.kernels import gram
+from ipmfilter.model.affinity import Affinity
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Gaussian
-from ipmfilter.model.linearise import Batch, Problem, from_batch, is_affine
+from ipmfilter.model.linearise import Batch, Problem, from_batch
 from ipmfilter.model.rows import screened_rows
 from ipmfilter.options import checked_options
 from ipmfilter.parts import first_batch, noise, separation, solver
@@ -22,9 +23,6 @@ from ipmfilter.state import FilterState, filter_states, flat_filter_state
 from ipmfilter.status import Status
 
 SAMPLE_ROWS, _SCREENED_ROWS = 2048, 64
-# Rounding moves the mean by about ε times the condition number, in standard deviations.
-_LARGEST_ROUNDING = 5e-3
-_SIGNIFICANT = 50.0  # a χ² of one degree of freedom
 # Shares of a curve's squared error that a better fit may remove: always, and at the most.
 _NOTICEABLE, _TOLERATED = 0.2, 0.5
 _UNSURE, _SEARCH_STEPS = 0.3, 100  # a logit's variance; and steps to tell whether it is bounded
@@ -51,21 +49,9 @@ def status_of(
     if may_be_diffuse(own.prior, form):
         few = own.observations < len(form.free)
         status |= Status.UNDETERMINED.where(jnp.any(form.free) & few)
-        status |= Status.ILL_CONDITIONED.where(_is_ill_conditioned(own))
     if own.opposed is not None:
         status |= Status.SEPARATED.where(separation.by_one_parameter(own.opposed))
     return status if data is None else status | _against_data(params, state, data, is_whole, status)
-
-
-def _is_ill_conditioned(state: FilterState) -> Array:
-    """Whether some columns are nearly dependent; or were taken to be, though the targets differ."""
-    form, mark, eps = state.covariance, state.dynamics.mark, jnp.finfo(state.mean.dtype).eps
-    # A direction that forgetting has left is unsure, and not ill-conditioned.
-    condition = jnp.max((form.stds() if mark is None else jnp.sqrt(mark)) * form.norms)
-    ratio = 1.0 if state.noise.totals is None else jnp.max(noise.ratios(state)[1])
-    rounding = squared_norm(16 * eps * divide(state.mean, state.prior.unit) * form.norms)
-    explained = jnp.max(divide(form.ignored[0] ** 2, form.ignored[1]))
-    return (eps * condition > _LARGEST_ROUNDING) | (explained > _SIGNIFICANT * ratio + rounding)
 
 
 def needs_data(params: PyTree, state: PyTree, data: Batch) -> bool:
@@ -78,7 +64,7 @@ def needs_data(params: PyTree, state: PyTree, data: Batch) -> bool:
     if is_network(layout) if is_gaussian else found[0].opposed is None or likelihood.has_classes:
         return False
     row = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), data.x)
-    return is_affine(lambda p: data.model(p, row), layout, range(len(layout.sizes))) != is_gaussian
+    return Affinity(lambda p: data.model(p, row), layout).holds() != is_gaussian
 
 
 def _against_data(
@@ -110,7 +96,7 @@ def _against_data(
     if not is_glm and count > _SCREENED_ROWS:  # most fits are healthy, and a few rows show that
         suspect = is_far(_SCREENED_ROWS, 3 * layout.size + 22, 0)
         far = lambda: suspect & rarely(suspect, confirmed, lambda: suspect)
-    judged = ~(separated | first_batch.is_solved(state) | (status & Status.SEPARATED > 0))
+    judged = ~(separated | first_batch.is_solved(state) | (status & int(Status.SEPARATED) > 0))
     return Status.SEPARATED.where(separated) | Status.NOT_CONVERGED.where(judged & far())
 
 
@@ -133,11 +119,8 @@ def _next_step(state: FilterState, sample: Problem, stride: int) -> tuple[Array,
     """What a Gauss-Newton step promises to remove, of what squared error, over how many rows."""
     likelihood, prior = state.likelihood.unpack(), state.prior
     rows = screened_rows(likelihood, sample.linearise(state.mean), sample.data)[0]
-    variance = state.noise.variance
     if isinstance(likelihood, Gaussian):
-        outputs = rows.target.shape[1]
-        given = state.noise.totals is None
-        variance = jnp.resize(variance, (outputs,)) if given else noise.by_output(variance, outputs)
+        variance = noise.of_outputs(state.noise, state.noise.variance, rows.target.shape[1])
         rows = rows._replace(weight=divide(rows.weight, variance[None]))
     _, _, matrix, residual = solver.local_model(
         rows.weight, rows.expand(likelihood, rows.outputs, prior.unit)

@@ -1,6 +1,5 @@
 """Feeding the compiled loop from Python, for streams and progress bars."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -12,17 +11,22 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
+from ipmfilter import digits
 from ipmfilter.control import is_traced
+from ipmfilter.frames import merged_schema
 from ipmfilter.loops.diagnosis import SAMPLE_ROWS, needs_data, status_of
-from ipmfilter.loops.scan import FitResult, Loop, run, visiting_order
+from ipmfilter.loops.job import Job
+from ipmfilter.loops.rounding import Doubts
+from ipmfilter.loops.scan import FitResult, Loop, judged, run, visiting_order
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Packed
 from ipmfilter.model.linearise import Batch, with_float_inputs
 from ipmfilter.options import Options
 from ipmfilter.parts.epochs import next_epoch
-from ipmfilter.state import filter_states
+from ipmfilter.state import filter_states, with_schema
 
 _PROGRESS_PIECES = 100
+_KEPT_BYTES, _PIECE_BYTES = 2**22, 2**10  # in all; and what a piece takes beyond its arrays
 
 
 class Sample:
@@ -51,65 +55,78 @@ class Sample:
 class Feeder:
     """Runs the compiled loop on one piece of data after another, padded to one size."""
 
-    def __init__(
-        self,
-        optimizer: Any,
-        loop: Loop,
-        options: Options | None,
-        packed: Packed,
-        params: PyTree,
-        state: PyTree,
-        *,
-        whole_batches: bool = False,
-    ):
+    def __init__(self, job: Job, params: PyTree, state: PyTree, *, whole_batches: bool = False):
         if is_traced((params, state, jnp.zeros(()))):
             raise ValueError(
                 "A stream or a progress bar cannot run under jit, vmap or grad. Use plain `fit`."
             )
+        self.job, self.whole_batches = job, whole_batches
         self.earlier, self.sample, self.samples = state, Sample(), False
-        state = optimizer.init(params) if state is None else state
+        state = job.loop.optimizer.init(params) if state is None else state
         # Strong types, as the loop returns them, or the second piece would compile again.
-        params, state = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), (params, state)
-        )
-        self.result = FitResult(params, state, None, np.float64(0), np.int64(0))
-        self.loop = loop
-        self.options = options
-        self.packed = packed
-        self.whole_batches = whole_batches
-        self.capacity, self.latest = 0, None
+        strong = lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf))
+        params, state = jax.tree.map(strong, (params, state))
+        self.start = self.result = FitResult(params, state, None, np.float64(0), np.int64(0))
+        self.capacity, self.schema = 0, np.zeros(3, np.uint32)
+        self.first: Any = None
+        self.latest: Any = None
+        #: The pieces since the start, while they are few, in case float32 proves too narrow.
+        self.pieces: list[tuple[Job, Any, int]] | None = []
 
-    def feed(self, batch: Batch) -> FitResult:
+    def feed(self, batch: Batch, schema: np.ndarray | None = None) -> FitResult:
+        if schema is not None and np.any(schema != self.schema):
+            self.schema = merged_schema(self.schema, schema)
+            self.result = self.result._replace(state=with_schema(self.result.state, schema))
         count = len(batch.y)
-        self.capacity = max(self.capacity, count)
+        if count > self.capacity:
+            self.capacity = max(2 * self.capacity, count)
         if self.whole_batches:
-            self.loop = dataclasses.replace(self.loop, batch_size=self.capacity)
+            self.job = self.job.with_loop(batch_size=self.capacity)
         places = np.minimum(np.arange(self.capacity), count - 1)
         self.latest = jax.tree.map(lambda leaf: np.asarray(leaf)[places], batch[1:4])
-        if not self.sample.seen and self.earlier is None:
-            inputs = with_float_inputs(batch.model, self.result.params, self.latest[0])
-            self.samples = needs_data(*self.result[:2], batch._replace(x=inputs))
+        if self.first is None:
+            self.first, (params, state) = self.latest, self.start[:2]
+            row = jax.tree.map(lambda leaf: leaf[:1], self.first[0])
+            row = batch._replace(x=with_float_inputs(batch.model, params, row))
+            self.samples = self.earlier is None and needs_data(params, state, row)
         self.sample.add(self.latest if self.samples else (None, None, None), count)
-        own = self._run(count, final=False)
+
+        before, (own, is_too_narrow) = self.result, self._run(self.job, self.latest, count)
+        if self.pieces is not None:
+            self.pieces.append((self.job, self.latest, count))
+            if is_too_narrow and not digits.can_be_widened(before.state):
+                own = self._again_in_float64(self.pieces) or own
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.latest)) + _PIECE_BYTES
+            if is_too_narrow or size * len(self.pieces) > _KEPT_BYTES:
+                self.pieces = None
         return own._replace(predictions=np.asarray(own.predictions)[:count])
 
-    def _run(self, count: int, *, final: bool) -> FitResult:
-        so_far = self.result
-        own = run(
-            self.loop,
-            self.options,
-            self.packed,
-            so_far.params,
-            so_far.state,
-            self.latest,
-            None,
-            count,
-            final,
-        )
+    def _run(
+        self, job: Job, arrays: Any, count: int, final: bool = False
+    ) -> tuple[FitResult, bool]:
+        so_far, program = self.result, functools.partial(run, filled=count, final=final)
+        own, is_too_narrow = job.run(program, so_far.params, so_far.state, arrays)
         evidence = so_far.log_evidence + float(own.log_evidence)
-        skipped = so_far.skipped + int(own.skipped)
-        self.result = FitResult(own.params, own.state, None, evidence, skipped)
-        return own
+        self.result = FitResult(*own[:2], None, evidence, so_far.skipped + int(own.skipped))
+        return own, is_too_narrow
+
+    def _again_in_float64(self, pieces: list[tuple[Job, Any, int]]) -> FitResult | None:
+        if not digits.can_be_widened(self.start.state):
+            return None
+        with jax.enable_x64():
+            state = digits.closed(digits.opened(with_schema(self.start.state, self.schema)))
+        narrow, self.result = self.result, self.start._replace(state=state)
+        try:
+            return [self._run(*piece)[0] for piece in pieces][-1]
+        except BaseException as error:
+            self.result = narrow
+            if not isinstance(error, TypeError):  # as in `Job.run`
+                raise
+        return None
+
+    def begin_epoch(self) -> None:
+        state, params = next_epoch(self.result.state, self.result.params, self.earlier)
+        self.result, self.pieces = self.result._replace(params=params, state=state), None
 
     def guard(self, feed_all: Callable[[], None]) -> FitResult:
         """Runs `feed_all`, and loses nothing if it stops early."""
@@ -126,51 +143,44 @@ class Feeder:
         if self.latest is None:
             return self.result
         if any(own.held is not None for own in filter_states(self.result.state)):
-            self._run(0, final=True)
+            self._run(self.job, self.latest, 0, final=True)
         params, state, _, _, skipped, _, _ = self.result
-        rows = self.sample.rows() if self.samples else None
-        return self.result._replace(
-            status=_status(
-                self.loop.model,
-                params,
-                state,
-                self.earlier,
-                rows,
-                int(skipped),
-                self.sample.stride == 1,
-            )
+        ends = jax.tree.map(lambda *parts: np.concatenate(parts), self.first[:2], self.latest[:2])
+        program = functools.partial(
+            _diagnose,
+            rows=self.sample.rows() if self.samples else None,
+            earlier=self.earlier,
+            skipped=int(skipped),
+            is_whole=self.sample.stride == 1,
         )
+        status = self.job.run_in_precision_of(program, params, state, (*ends, None)).status
+        return self.result._replace(status=status)
 
 
-@functools.partial(jax.jit, static_argnames=("model", "is_whole"))
-def _status(
-    model: Any,
-    params: PyTree,
-    state: PyTree,
-    earlier: PyTree,
-    rows: Any,
-    skipped: int,
-    is_whole: bool,
-) -> Array:
-    data = (
-        None if rows is None else Batch(model, with_float_inputs(model, params, rows[0]), *rows[1:])
-    )
-    return status_of(params, state, earlier, data, skipped, is_whole)
-
-
-def fit_with_progress(
-    optimizer: Any,
+@functools.partial(jax.jit, static_argnames=("loop", "is_whole"))
+def _diagnose(
     loop: Loop,
     options: Options | None,
     packed: Packed,
     params: PyTree,
     state: PyTree,
-    data: Batch,
-    key: Array | None,
+    ends: Any,
+    *,
+    rows: Any,
+    earlier: PyTree,
+    skipped: int,
+    is_whole: bool,
+) -> tuple[FitResult, Doubts]:
+    """The status of a whole stream, from its first and last pieces and a sample of its `rows`."""
+    data = rows and Batch(loop.model, with_float_inputs(loop.model, params, rows[0]), *rows[1:])
+    status = status_of(params, state, earlier, data, skipped, is_whole)
+    return judged(loop, FitResult(params, state, None, None, skipped, None, status), ends)
+
+
+def fit_with_progress(
+    job: Job, params: PyTree, state: PyTree, data: Batch, key: Array | None
 ) -> FitResult:
-    feeder = Feeder(
-        optimizer, dataclasses.replace(loop, epochs=1, draws=None), options, packed, params, state
-    )
+    loop, feeder = job.loop, Feeder(job.with_loop(epochs=1, draws=None), params, state)
     has_filter = bool(filter_states(feeder.result.state))
     arrays = jax.tree.map(np.asarray, data[1:4])
     visits, stride = loop.draws or len(data.y), loop.batch_size * (loop.record_every or 1)
@@ -185,10 +195,7 @@ def fit_with_progress(
             if first == 0 and key is not None:
                 order = np.asarray(visiting_order(key, epoch, len(data.y), loop.draws))
             if first == 0 and epoch and has_filter:
-                state, params = next_epoch(
-                    feeder.result.state, feeder.result.params, feeder.earlier
-                )
-                feeder.result = feeder.result._replace(params=params, state=state)
+                feeder.begin_epoch()
             rows = order[first : first + length]
             own = feeder.feed(
                 Batch(loop.model, *jax.tree.map(lambda leaf, rows=rows: leaf[rows], arrays))
@@ -202,12 +209,12 @@ def fit_with_progress(
     result = feeder.guard(feed_all)
     if not first_epoch:
         return result
-    sample = first_epoch[0][1].predictions
+    sample = first_epoch[-1][1].predictions
     predictions = np.full((visits, *sample.shape[1:]), np.nan, sample.dtype)
     for places, own in first_epoch:
         predictions[places] = own.predictions
     return result._replace(
-        predictions=jnp.asarray(predictions),
+        predictions=predictions if predictions.dtype == np.float64 else jnp.asarray(predictions),
         log_evidence=sum(own.log_evidence for _, own in first_epoch),
         skipped=sum(own.skipped for _, own in first_epoch),
         history=jax.tree.map(lambda *parts: jnp.concatenate(parts), *histories),

@@ -18,7 +18,8 @@ from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.linearise import Batch, batch_data, from_batch
 from ipmfilter.optimizers import adapter
 from ipmfilter.options import Options
-from ipmfilter.parts import dynamics, epochs, prior
+from ipmfilter.parts import epochs, prior
+from ipmfilter.parts.initial import resumed_state
 from ipmfilter.plan import make_plan
 from ipmfilter.state import FilterState
 from ipmfilter.step import review
@@ -42,9 +43,8 @@ class FilterLearner:
     ):
         self.options, self.layout = options, Layout(params, state.mean)
         self.data, self.batch_size = data, batch_size
-        self.carry = dynamics.follow(
-            options, state._replace(mean=self.layout.current()), self.layout
-        )
+        state = resumed_state(options, state, self.layout) if resumed else state
+        self.carry = state._replace(mean=self.layout.current())
         self.since = self.carry if resumed else None
 
         problem = from_batch(data, self.layout, options.likelihood, options.jacobian)

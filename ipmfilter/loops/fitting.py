@@ -1,25 +1,22 @@
 """`fit` for arrays, and `fit_stream` for data that arrives in pieces."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 from jax import Array
 from tqdm.auto import tqdm
 
-from ipmfilter.checks import hashable, require_count, require_key
+from ipmfilter.checks import require_count, require_key
 from ipmfilter.control import runs_side_by_side
 from ipmfilter.loops.feeding import Feeder, fit_with_progress
-from ipmfilter.loops.scan import FitResult, Loop, run
+from ipmfilter.loops.job import prepare
+from ipmfilter.loops.scan import FitResult, run
 from ipmfilter.model.layout import PyTree
-from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
+from ipmfilter.model.likelihoods import Likelihood
 from ipmfilter.model.linearise import Batch, Model
-from ipmfilter.optimizers.adapter import Filter, check_state, checked_batch
-from ipmfilter.options import Options
-from ipmfilter.state import filter_states
 from ipmfilter.status import warn_of
 
 
@@ -70,29 +67,26 @@ def fit(
         >>> print(f"{result.params['slope']:.3f}")
         2.000
     """
-    loop, options, packed = prepare(optimizer, model, params, state, likelihood, batch_size)
+    job = prepare(optimizer, model, params, state, likelihood, batch_size)
     if record is not None and record_every is None:
         raise ValueError("`record` needs `record_every`, the number of steps between records.")
     if draws is not None and (key is None or epochs != 1):
         raise ValueError("`draws` samples rows at random: pass a `key`, and leave `epochs` at 1.")
     require_key(key)
-    loop = dataclasses.replace(
-        loop,
+    job = job.with_loop(
         epochs=require_count("epochs", epochs),
         draws=None if draws is None else require_count("draws", draws),
         record_every=None if record_every is None else require_count("record_every", record_every),
         record=None if record_every is None else record or _parameters,
     )
-    data = checked_batch(Batch(model, x, y, weights), params, packed.unpack())
-    loop = dataclasses.replace(
-        loop, runs=runs_side_by_side((options, params, state, data[1:], key))
-    )
+    rows = job.rows(params, state, x, y, weights)
+    job = job.with_loop(runs=runs_side_by_side((job.options, params, state, rows.arrays, key)))
     if progress:
-        result = fit_with_progress(optimizer, loop, options, packed, params, state, data, key)
+        result = fit_with_progress(job, params, state, Batch(model, *rows.arrays), key)
     else:
-        result = run(loop, options, packed, params, state, data[1:4], key)
+        result = job.run(functools.partial(run, key=key), params, state, rows.arrays)[0]
     warn_of(result.status, result.skipped)
-    return result
+    return rows.returned(result, by_row=draws is None)
 
 
 def fit_stream(
@@ -109,7 +103,7 @@ def fit_stream(
 ) -> FitResult:
     """`fit` from an iterator of `(x, y)` or `(x, y, weights)`, in constant memory.
 
-    It compiles once, and again only for a batch longer than any before. Ctrl-C returns what
+    It compiles once, and again only when the batches have doubled in length. Ctrl-C returns what
     has been learned. Any other error carries that as its attribute `result`.
 
     Args:
@@ -130,17 +124,16 @@ def fit_stream(
         >>> print(f"{result.params[1]:.3f}")
         2.000
     """
-    loop, options, packed = prepare(optimizer, model, params, state, likelihood, batch_size or 1)
-    feeder = Feeder(
-        optimizer, loop, options, packed, params, state, whole_batches=batch_size is None
-    )
+    job = prepare(optimizer, model, params, state, likelihood, batch_size or 1)
+    feeder = Feeder(job, params, state, whole_batches=batch_size is None)
 
     def feed_all() -> None:
         for batch in tqdm(batches, unit="batch") if progress else batches:
             if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
                 raise TypeError(f"Each batch must be (x, y) or (x, y, weights); got {type(batch)}.")
             if np.shape(batch[1])[:1] != (0,):
-                own = feeder.feed(checked_batch(Batch(model, *batch), params, packed.unpack()))
+                rows = job.rows(params, None, *batch)
+                own = feeder.feed(Batch(model, *rows.arrays), rows.schema)
                 if on_batch is not None:
                     on_batch(own)
         if not feeder.capacity:
@@ -153,35 +146,3 @@ def fit_stream(
 
 def _parameters(params: PyTree, state: PyTree) -> PyTree:
     return params
-
-
-def prepare(
-    optimizer: Any,
-    model: Model,
-    params: PyTree,
-    state: PyTree,
-    likelihood: Likelihood | None,
-    batch_size: int,
-) -> tuple[Loop, Options | None, Packed]:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
-            f"`optimizer` must be an optax optimizer, such as ekf(); got {optimizer!r}."
-        )
-    options = optimizer.options if isinstance(optimizer, Filter) else None
-    if options is None:
-        found = filter_states(jax.eval_shape(optimizer.init, params) if state is None else state)
-        own = found[0].likelihood if found else None
-        if own is not None and own.arrays and state is None:  # these are only their shapes
-            own = filter_states(optimizer.init(params))[0].likelihood
-    else:
-        own = options.packed
-        if state is not None:
-            check_state(state)
-    if own is not None and likelihood is not None and type(own) is not type(pack(likelihood)):
-        raise ValueError("A filter has its own likelihood. Pass `likelihood` to it, not to `fit`.")
-    loop = Loop(
-        optimizer if options is None else None,
-        hashable(model),
-        require_count("batch_size", batch_size),
-    )
-    return loop, options, own or pack(likelihood or Gaussian())

@@ -1,6 +1,5 @@
 """How `fit` drives any other optimizer: through `update`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,20 +12,45 @@ from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Likelihood
 from ipmfilter.model.linearise import Batch, batch_data, outputs_a_target
 from ipmfilter.model.rows import screen
-from ipmfilter.optimizers.adapter import REQUEST, Finish
+from ipmfilter.optimizers.adapter import REQUEST, Finish, Learn
 from ipmfilter.parts.epochs import next_epoch
 from ipmfilter.state import filter_states, map_filter_states, only_filter_state
 
 
+def _holds(state: PyTree, kind: type) -> bool:
+    is_kind = lambda node: isinstance(node, kind)
+    return any(map(is_kind, jax.tree.leaves(state, is_leaf=is_kind)))
+
+
+def no_gradients(params: PyTree, state: PyTree) -> PyTree:
+    """What a filter's wrappers get in place of gradients."""
+    if _holds(state, optax.MultiStepsState):
+        raise ValueError(
+            "MultiSteps would drop a filter's rows. Pass a larger `batch_size` instead."
+        )
+    return optax.tree.zeros_like(params) if _holds(state, optax.ApplyIfFiniteState) else None
+
+
+def gradient_update(
+    optimizer: Any, grads: PyTree, state: PyTree, params: PyTree, value: Array, value_fn: Any
+) -> tuple[PyTree, PyTree]:
+    """Hands over all that any optax optimizer may ask for."""
+    if not isinstance(optimizer, optax.MultiSteps):  # which takes keywords, but does not say so
+        optimizer = optax.with_extra_args_support(optimizer)
+    return optimizer.update(grads, state, params, value=value, grad=grads, value_fn=value_fn)
+
+
 def update_filter(
-    update: Callable[..., Any], params: PyTree, state: PyTree, batch: Batch, **extra: Any
+    optimizer: Any, params: PyTree, state: PyTree, batch: Batch, request: Any
 ) -> tuple[PyTree, PyTree, Array]:
     """One `update` of a filter in any wrappers. Returns its own predictions too."""
     outputs = jax.eval_shape(jax.vmap(lambda row: batch.model(params, row)), batch.x)
     dtype = only_filter_state(state).last_log_evidence.dtype
     room = jnp.zeros((len(batch.y), outputs.size // len(batch.y)), dtype)
     state = map_filter_states(lambda own: own._replace(predictions=room), state)
-    updates, state = update(None, state, params, batch=batch, **extra)
+    updates, state = optax.with_extra_args_support(optimizer).update(
+        no_gradients(params, state), state, params, batch=batch, **{REQUEST: request}
+    )
     predictions = only_filter_state(state).predictions
     state = map_filter_states(lambda own: own._replace(predictions=None), state)
     return optax.apply_updates(params, updates), state, predictions
@@ -48,12 +72,13 @@ class OptaxLearner:
         *,
         resumed: bool,
     ):
-        self.update = optax.with_extra_args_support(optimizer).update
+        self.optimizer = optimizer
         self.model, self.likelihood, self.step_rows = data.model, likelihood, batch_size
         self.carry = params, state
         self.wraps_filter = bool(filter_states(state))
         self.since, self.data = state if resumed else None, data
-        self.dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(params))
+        wide = any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(params))
+        self.dtype = jnp.float64 if wide else jnp.float32
 
     def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
         def one_step(carry: Any, item: Any) -> tuple[Any, Report]:
@@ -76,7 +101,7 @@ class OptaxLearner:
         return jax.vmap(one)(inputs)
 
     def _filter_step(self, params: PyTree, state: PyTree, batch: Batch) -> tuple[Any, Report, Any]:
-        params, new, predictions = update_filter(self.update, params, state, batch)
+        params, new, predictions = update_filter(self.optimizer, params, state, batch, Learn())
         before, after = only_filter_state(state), only_filter_state(new)
         report = Report(predictions, after.last_log_evidence, after.skipped - before.skipped)
         return (params, new), report, True if batch.present is None else batch.present[0]
@@ -100,14 +125,12 @@ class OptaxLearner:
             return total / jnp.maximum(count, 1).astype(self.dtype), outputs
 
         (value, outputs), grads = jax.value_and_grad(loss, has_aux=True)(params)
-        value_fn: Callable[[PyTree], Array] = lambda params: loss(params)[0]
-        updates, state = self.update(
-            grads, state, params, value=value, grad=grads, value_fn=value_fn
-        )
+        value_fn = lambda params: loss(params)[0]
+        updates, state = gradient_update(self.optimizer, grads, state, params, value, value_fn)
         finite = jnp.isfinite(value + optax.tree.norm(grads))
         outputs = jnp.where(data.finite_inputs[:, None, None], outputs, jnp.nan)
         skipped = jnp.sum(broken, dtype=jnp.int32) + jnp.where(finite, 0, count)
-        report = Report(outputs, jnp.full((), jnp.nan, self.dtype), skipped)
+        report = Report(outputs, jnp.zeros((), self.dtype), skipped)
         return (optax.apply_updates(params, updates), state), report, finite & (count > 0)
 
     def next_epoch(self, carry: Any) -> Any:
@@ -120,9 +143,7 @@ class OptaxLearner:
         if not self.wraps_filter or only_filter_state(state).held is None:
             return carry
         row = Batch(self.model, *jax.tree.map(lambda leaf: leaf[:1], self.data[1:3]))
-        new = only_filter_state(
-            self.update(None, state, params, batch=row, **{REQUEST: Finish(final)})[1]
-        )
+        new = only_filter_state(update_filter(self.optimizer, params, state, row, Finish(final))[1])
         return Layout(params, new.mean).params_from(new.mean), map_filter_states(
             lambda _: new, state
         )

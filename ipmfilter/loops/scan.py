@@ -15,11 +15,13 @@ from ipmfilter.loops.diagnosis import status_of
 from ipmfilter.loops.filter_learner import FilterLearner
 from ipmfilter.loops.learner import Learner, Report
 from ipmfilter.loops.optax_learner import OptaxLearner
+from ipmfilter.loops.rounding import Doubts, doubts, status_of_rounding
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Packed
 from ipmfilter.model.linearise import Batch, Model, with_float_inputs
 from ipmfilter.options import Options
 from ipmfilter.parts.initial import initial_state
+from ipmfilter.state import filter_states
 
 # Only a segment's rows are gathered at once, and `grad` stores only a segment's steps.
 _SEGMENT_ROWS = 1024
@@ -52,7 +54,7 @@ class FitResult(NamedTuple):
 class Loop:
     """The settings that shape the compiled program."""
 
-    optimizer: Any  # None for a filter, which travels as its options
+    optimizer: Any  # once keyed, None for a bare filter, which travels as its options
     model: Model
     batch_size: int
     runs: int = 1  # side by side, under `vmap`
@@ -60,6 +62,7 @@ class Loop:
     draws: int | None = None
     record: Callable[[PyTree, PyTree], PyTree] | None = None
     record_every: int | None = None
+    judges_rounding: bool = False
 
 
 def visiting_order(
@@ -71,7 +74,7 @@ def visiting_order(
     return (
         jax.random.permutation(key, count)
         if draws is None
-        else jax.random.randint(key, (draws,), 0, count)
+        else jax.random.randint(key, (draws,), 0, count, jnp.int32)
     )
 
 
@@ -86,7 +89,7 @@ def run(
     key: Array | None = None,
     filled: Array | None = None,
     final: Array | bool = True,
-) -> FitResult:
+) -> tuple[FitResult, Doubts]:
     """`arrays` is (x, y, weights). Only their first `filled` rows count, if that is given."""
     x, y, weights = arrays
     data = Batch(loop.model, with_float_inputs(loop.model, params, x), y, weights)
@@ -136,10 +139,7 @@ def run(
                 carry, rows._replace(present=places < end if padded else None)
             )
             report = report._replace(predictions=report.predictions.reshape(length, -1)[:stride])
-            return carry, (
-                report,
-                None if loop.record is None else loop.record(*learner.view(carry)),
-            )
+            return carry, (report, loop.record and loop.record(*learner.view(carry)))
 
         report: Report
         history: PyTree
@@ -149,10 +149,8 @@ def run(
             predictions = (
                 jnp.zeros_like(predictions).at[order].set(predictions, unique_indices=True)
             )
-        return carry, (
-            Report(predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)),
-            history,
-        )
+        report = Report(predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped))
+        return carry, (report, history)
 
     if loop.epochs == 1:
         carry, (report, history) = epoch(learner.carry, jnp.int32(0))
@@ -163,9 +161,17 @@ def run(
     predictions = shaped(report.predictions, y, packed)
     whole = data if earlier is None and loop.draws is None else None
     status = status_of(params, state, earlier, whole, report.skipped)
-    return FitResult(
-        params, state, predictions, report.log_evidence, report.skipped, history, status
+    evidence = report.log_evidence if filter_states(state) else None
+    result = FitResult(params, state, predictions, evidence, report.skipped, history, status)
+    return judged(loop, result, arrays)
+
+
+def judged(loop: Loop, result: FitResult, arrays: Any) -> tuple[FitResult, Doubts]:
+    status = result.status | status_of_rounding(*result[:2], *arrays[:2])
+    found = (
+        doubts(*result[:2], Batch(loop.model, *arrays), status) if loop.judges_rounding else None
     )
+    return result._replace(status=status), found or Doubts()
 
 
 def shaped(predictions: Array, y: Array, packed: Packed) -> Array:
@@ -183,9 +189,9 @@ def _learner(
 ) -> Learner:
     resumed, batch_size = state is not None, min(loop.batch_size, visits)
     if options is None:
-        state = state if resumed else loop.optimizer.init(params)
+        state = state if resumed else loop.optimizer.value.init(params)
         return OptaxLearner(
-            loop.optimizer, params, state, data, batch_size, packed.unpack(), resumed=resumed
+            loop.optimizer.value, params, state, data, batch_size, packed.unpack(), resumed=resumed
         )
     state = state if resumed else initial_state(options, params)
     most_rows = min(visits, (loop.record_every or visits) * batch_size)
@@ -210,10 +216,7 @@ def _several_epochs(epoch: Any, learner: Learner, epochs: int) -> tuple[Any, Rep
         carry, first = before
         carry = lax.cond(number > 0, learner.next_epoch, lambda same: same, carry)
         carry, (report, history) = epoch(carry, number)
-        return (
-            carry,
-            optax.tree.where(number == 0, report, first),
-        ), history
+        return (carry, optax.tree.where(number == 0, report, first)), history
 
     epoch = jax.jit(epoch)  # traced once, for its shapes and for the loop
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(epoch, learner.carry, jnp.int32(0))[1][0])

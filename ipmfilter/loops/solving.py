@@ -7,14 +7,15 @@ import jax
 import optax
 
 from ipmfilter.checks import require_count
-from ipmfilter.control import MaybeNone
 from ipmfilter.loops.diagnosis import status_of
-from ipmfilter.loops.fitting import prepare
+from ipmfilter.loops.job import prepare
 from ipmfilter.loops.optax_learner import update_filter
-from ipmfilter.loops.scan import FitResult, Loop, shaped
+from ipmfilter.loops.rounding import Doubts
+from ipmfilter.loops.scan import FitResult, Loop, judged, shaped
 from ipmfilter.model.layout import Layout, PyTree
+from ipmfilter.model.likelihoods import Packed
 from ipmfilter.model.linearise import Batch, Model, with_float_inputs
-from ipmfilter.optimizers.adapter import REQUEST, Solve, as_transformation, checked_batch
+from ipmfilter.optimizers.adapter import Solve, as_transformation
 from ipmfilter.options import Options
 from ipmfilter.state import filter_states, only_filter_state
 from ipmfilter.status import warn_of
@@ -53,36 +54,36 @@ def solve(
         >>> print(f"{result.params[0]:.1f} {result.params[1]:.3f} {result.status}")
         300.0 0.700 0
     """
-    loop, options, packed = prepare(optimizer, model, params, None, None, 1)
-    if options is None and not filter_states(jax.eval_shape(optimizer.init, params)):
+    job = prepare(optimizer, model, params, None, None, 1)
+    if job.options is None and not filter_states(jax.eval_shape(optimizer.init, params)):
         raise TypeError("solve() needs a filter, such as ekf(). Run other optimizers with fit().")
-    data = checked_batch(Batch(model, x, y, weights), params, packed.unpack())
+    rows = job.rows(params, None, x, y, weights)
     iterations = None if iterations is None else require_count("iterations", iterations)
-    result = _solve(loop, iterations, options, params, data[1:4])
+    result = job.run(functools.partial(_solve, iterations=iterations), params, None, rows.arrays)[0]
     warn_of(result.status, result.skipped)
-    return result
+    return rows.returned(result)
 
 
 @functools.partial(jax.jit, static_argnames=("loop", "iterations"))
 def _solve(
-    loop: Loop, iterations: int | None, options: Options | MaybeNone, params: PyTree, arrays: Any
-) -> FitResult:
-    optimizer = optax.with_extra_args_support(loop.optimizer or as_transformation(options))
+    loop: Loop,
+    options: Options | None,
+    packed: Packed,
+    params: PyTree,
+    state: None,
+    arrays: Any,
+    iterations: int | None,
+) -> tuple[FitResult, Doubts]:
+    optimizer = loop.optimizer.value if options is None else as_transformation(options)
     x, y, weights = arrays
     batch = Batch(loop.model, with_float_inputs(loop.model, params, x), y, weights)
-    request = {REQUEST: Solve(iterations)}
-    _, state, predictions = update_filter(
-        optimizer.update, params, optimizer.init(params), batch, **request
+    _, solved, predictions = update_filter(
+        optimizer, params, optimizer.init(params), batch, Solve(iterations)
     )
-    own = only_filter_state(state)
+    own, predictions = only_filter_state(solved), shaped(predictions, y, packed)
     params = Layout(params, own.mean).params_from(own.mean)  # start + update would lose digits
-    status = status_of(params, state, None, None, own.skipped)
-    return FitResult(
-        params,
-        state,
-        shaped(predictions, y, own.likelihood),
-        own.last_log_evidence,
-        own.skipped,
-        None,
-        status,
+    status = status_of(params, solved, None, None, own.skipped)
+    result = FitResult(
+        params, solved, predictions, own.last_log_evidence, own.skipped, None, status
     )
+    return judged(loop, result, arrays)

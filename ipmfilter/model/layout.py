@@ -8,11 +8,18 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from ipmfilter.sharding import sharded_like, whole
+
 PyTree = Any
 
 
 def is_none(node: Any) -> bool:
     return node is None
+
+
+def is_placeholder(params: PyTree) -> bool:
+    """What `optax.tree_map_params` hands to `init`, to find the state's copies of them."""
+    return type(params).__module__.startswith("optax") and not jax.tree.leaves(params)
 
 
 def expand_prefix(name: str, prefix: PyTree, params: PyTree) -> PyTree:
@@ -38,7 +45,7 @@ def trainable_part(params: PyTree, trainable: PyTree = True) -> PyTree:
                 f"params{jax.tree_util.keystr(path)} is {kind}, but the filter learns real floats. "
                 "Cast the leaf to float, or freeze it with `trainable`."
             )
-        return jnp.asarray(leaf)
+        return jnp.asarray(whole(leaf))
 
     flags = expand_prefix("trainable", trainable, params)
     chosen = jax.tree.map_with_path(select, params, flags)
@@ -57,7 +64,7 @@ class Layout:
     """
 
     def __init__(self, params: PyTree, mean: PyTree):
-        self.params, self.mean = params, mean
+        self.params, self.mean = params, whole(mean)
         try:
             pairs = jax.tree.leaves(self._map(lambda kept, leaf: kept.shape == jnp.shape(leaf)))
         except (ValueError, TypeError):
@@ -67,7 +74,7 @@ class Layout:
                 f"`params` has shapes {jax.tree.map(jnp.shape, params)}, but the state was made "
                 f"for {jax.tree.map(jnp.shape, mean)}. Call `init` on these parameters."
             )
-        flat, self.unflatten = ravel_pytree(mean)
+        flat, self.unflatten = ravel_pytree(self.mean)
         self.size, self.dtype = flat.size, flat.dtype
         self.sizes = tuple(leaf.size for leaf in jax.tree.leaves(mean))
         narrow = self._map(lambda kept, leaf: jnp.result_type(leaf) != kept.dtype)
@@ -85,7 +92,7 @@ class Layout:
         """θ, flat. The parameters decide; the state adds only digits that their dtype lacks."""
 
         def reconcile(kept: Array, leaf: Any) -> Array:
-            given = jnp.asarray(leaf, kept.dtype)
+            given = jnp.asarray(whole(leaf), kept.dtype)
             if jnp.result_type(leaf) == kept.dtype:
                 return given
             info = jnp.finfo(jnp.result_type(leaf))
@@ -98,11 +105,9 @@ class Layout:
         """The trainable leaves of a tree like `params`, broadcast to their shapes."""
 
         def pick(kept: Array | None, leaf: Any) -> Array | None:
-            return (
-                kept
-                if kept is None
-                else jnp.broadcast_to(jnp.asarray(leaf, kept.dtype), kept.shape)
-            )
+            if kept is None:
+                return None
+            return jnp.broadcast_to(jnp.asarray(whole(leaf), kept.dtype), kept.shape)
 
         return ravel_pytree(jax.tree.map(pick, self.mean, tree, is_leaf=is_none))[0]
 
@@ -129,7 +134,7 @@ class Layout:
 
 
 def _cast_like(value: Array, leaf: Any) -> Array:
-    return value.astype(jnp.result_type(leaf))
+    return sharded_like(value.astype(jnp.result_type(leaf)), leaf)
 
 
 def _zeros(tree: PyTree) -> PyTree:

@@ -1,6 +1,7 @@
 """How a model's output explains a target."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from ipmfilter.control import root_or_zero
+from ipmfilter.fingerprint import fingerprint
 
 _LEAST_CURVATURE = 1e-10
 _LARGEST_LOGIT = 15.0
@@ -108,6 +110,20 @@ def _packed_type(kind: type[Likelihood], structure: Any, constants: tuple) -> ty
             return pack, (self.unpack(),)
 
     return PackedLikelihood
+
+
+def likelihood_key(packed: Packed, outputs: tuple[int, ...]) -> Hashable:
+    """What a user's likelihood computes on a row's (targets, outputs a target)."""
+    if type(packed.unpack()).__module__ == __name__:
+        return None
+
+    def methods(output: Array, target: Array, packed: Packed) -> list[Any]:
+        own = packed.unpack()
+        output = output if own.has_classes else output[..., 0]
+        return [own.log_prob(output, target), own.is_valid(target, outputs[1])]
+
+    shapes = (jax.ShapeDtypeStruct((1, *outputs[:n]), jnp.result_type(float)) for n in (2, 1))
+    return fingerprint(methods, *shapes, packed)
 
 
 class Gaussian(Likelihood):

@@ -1,8 +1,9 @@
 """A batch of data and the model that explains it, as outputs and Jacobians of flat parameters."""
 
 import dataclasses
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from ipmfilter.control import is_traced, matvec, rarely, recomputed
+from ipmfilter.fingerprint import Keyed, fingerprint, is_forward_differentiable, is_reversible
 from ipmfilter.model.layout import Layout, PyTree
-from ipmfilter.model.likelihoods import Likelihood
+from ipmfilter.model.likelihoods import Likelihood, Packed, likelihood_key
 
 Model = Callable[[PyTree, Any], Any]
 
@@ -64,6 +66,7 @@ class Problem:
     linearise: Callable[[Array], Linearisation]
     predict: Callable[[PyTree], Any] | None  # None when only a loss and its gradient are known
     take: Callable[[Callable[[Array], Array]], "Problem"]  # the rows that a function selects
+    schema: np.ndarray | None = None  # see `frames.schema_of`
 
     @property
     def outputs(self) -> int:
@@ -136,11 +139,40 @@ def finite_rows(inputs: PyTree) -> tuple[PyTree, Array]:
     return cleaned, jax.tree.reduce(jnp.logical_and, good)
 
 
+def one_row_like(inputs: PyTree) -> PyTree:
+    narrow = jax.dtypes.canonicalize_dtype
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), narrow(a.dtype)), inputs)
+
+
+def first_row(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[0], with_float_inputs(model, params, inputs))
+
+
+def keyed_model(
+    model: Model, params: PyTree, inputs: PyTree, packed: Packed, row_shape: tuple[int, ...]
+) -> tuple[Keyed, tuple[int, int]]:
+    """The model, known by what it and its likelihood compute; and (targets, outputs a target)."""
+    found = []
+
+    def predict(params: PyTree, inputs: PyTree) -> Any:
+        output = model(params, first_row(model, params, inputs))
+        found.append(outputs_a_target(output, row_shape, packed.unpack()))
+        return output
+
+    key = fingerprint(predict, params, one_row_like(inputs))
+    outputs = math.prod(row_shape), found[0]
+    return key.keying(model, likelihood_key(packed, outputs)), outputs
+
+
 def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
-    """Integers as floats, which cannot wrap around, unless the model needs them as indices."""
+    """Integers as floats, which cannot wrap around, and floats as wide as the parameters.
+
+    A leaf stays as it is if the model needs that, as it does an index.
+    """
     leaves, structure = jax.tree.flatten(inputs)
+    wide = any(getattr(leaf, "dtype", None) == jnp.float64 for leaf in jax.tree.leaves(params))
     for index, leaf in enumerate(leaves):
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and not (wide and leaf.dtype == jnp.float32):
             continue
         trial = [*leaves[:index], jnp.asarray(leaf, float), *leaves[index + 1 :]]
         row = jax.tree.unflatten(
@@ -179,19 +211,16 @@ def _jacobian(function: Callable[[Array], Array], point: Array, mode: str) -> tu
     return value, jax.vmap(pullback)(jnp.eye(value.size, dtype=value.dtype))[0]
 
 
-def _supports_forward(function: Callable[[Array], Array], layout: Layout) -> bool:
-    flat = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
-    try:
-        jax.eval_shape(jax.jacfwd(function), flat)
-    except TypeError:  # a custom_vjp
-        return False
-    return True
+def _trace(function: Callable[[Array], Array], layout: Layout) -> Any:
+    return jax.make_jaxpr(function)(jax.ShapeDtypeStruct((layout.size,), layout.dtype))
 
 
 def _mode(choice: str, outputs: int, function: Callable[[Array], Array], layout: Layout) -> str:
     if choice != "auto":
         return choice
-    return "forward" if layout.size < outputs and _supports_forward(function, layout) else "reverse"
+    program = _trace(function, layout)
+    prefers = layout.size < outputs or not is_reversible(program)
+    return "forward" if prefers and is_forward_differentiable(program) else "reverse"
 
 
 def _unrounded(value: Array, jacobian: Array, flat: Array, layout: Layout) -> Array:
@@ -292,7 +321,9 @@ def from_function(
         if can_retry:
             # Reverse mode spreads one row's NaN to all rows. Forward mode does not.
             spoiled, reverse = ~jnp.isfinite(jnp.sum(jacobian)), jacobian
-            if (is_traced(spoiled) or spoiled) and _supports_forward(predict, layout):
+            if (is_traced(spoiled) or spoiled) and is_forward_differentiable(
+                _trace(predict, layout)
+            ):
                 jacobian = rarely(spoiled, lambda: by_columns(flat), lambda: reverse)
         value, shape = _unrounded(value, jacobian, flat, layout), (*rows.shape, classes)
         return Linearisation(value.reshape(shape), jacobian.reshape(*shape, -1))
@@ -304,31 +335,6 @@ def from_function(
         return from_function(some, select(jnp.asarray(target)), own, layout, likelihood, choice)
 
     return Problem(Data(rows, weights), target.shape[1:], classes, linearise, predict_fn, take)
-
-
-def is_affine(predict: Callable[[PyTree], Any], layout: Layout, chosen: Sequence[int]) -> bool:
-    """Whether the model is affine in the chosen leaves together.
-
-    Nothing is computed: `vmap` tells from the trace whether a derivative depends on its point.
-    """
-    leaves, structure = jax.tree.flatten(layout.mean)
-
-    def at(moving: dict[int, Array]) -> Array:
-        mean = jax.tree.unflatten(
-            structure, [moving.get(index, leaf) for index, leaf in enumerate(leaves)]
-        )
-        return jnp.asarray(predict(layout.params_from(mean)), layout.dtype)
-
-    def slopes(moving: dict[int, Array]) -> dict[int, Array]:
-        value, pullback = jax.vjp(at, moving)
-        return pullback(jnp.ones(value.shape, value.dtype))[0]
-
-    points = {i: jax.ShapeDtypeStruct((1, *leaves[i].shape), layout.dtype) for i in chosen}
-    try:
-        jax.eval_shape(jax.vmap(slopes, out_axes=None), points)
-    except ValueError:
-        return False
-    return True
 
 
 def from_loss(grads: PyTree, value: Any, layout: Layout) -> Problem:

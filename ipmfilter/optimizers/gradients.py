@@ -13,7 +13,8 @@ from ipmfilter.covariance.diagonal import diagonal
 from ipmfilter.covariance.form import Covariance, checked_covariance, times
 from ipmfilter.covariance.full import full
 from ipmfilter.kernels.observations import Observations
-from ipmfilter.model.layout import Layout, PyTree, trainable_part
+from ipmfilter.model.layout import Layout, PyTree, is_placeholder, trainable_part
+from ipmfilter.optimizers.calls import passes_model, refuse_unread
 
 _FULL_UP_TO = 1024
 _MOMENTUM = 0.9
@@ -65,6 +66,8 @@ def gradient_filter(
     checked_covariance(covariance, full())
 
     def init(params: PyTree) -> GradientFilterState:
+        if is_placeholder(params):
+            return GradientFilterState._make(0 for _ in GradientFilterState._fields)
         layout = Layout(params, trainable_part(params))
         chosen = covariance or (full() if layout.size <= _FULL_UP_TO else diagonal())
         flat = layout.current()
@@ -87,8 +90,9 @@ def gradient_filter(
     def update(
         updates: PyTree, state: GradientFilterState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, GradientFilterState]:
-        if updates is None or extra.get("predict_fn") is not None:
+        if updates is None or passes_model(extra):
             raise ValueError("gradient_filter() takes gradients. To pass a model, use ekf().")
+        refuse_unread("gradient_filter", extra)
         layout = Layout(updates, trainable_part(updates))
         step, state = _step(layout.current().astype(state.momentum.dtype), state)
         return layout.updates(step.astype(layout.dtype)), state

@@ -9,10 +9,10 @@ from jax import Array
 
 from ipmfilter.checks import require
 from ipmfilter.control import saturating_add
-from ipmfilter.model.layout import Layout, PyTree, trainable_part
+from ipmfilter.model.layout import Layout, PyTree, is_placeholder, trainable_part
 from ipmfilter.model.likelihoods import Gaussian
 from ipmfilter.model.rows import screened_rows
-from ipmfilter.optimizers.adapter import passes_model, read_call
+from ipmfilter.optimizers.calls import passes_model, read_call, refuse_unread
 
 
 class SgdState(NamedTuple):
@@ -39,12 +39,14 @@ def sgd(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationEx
         require("learning_rate", learning_rate, lambda v: v >= 0, "a schedule, or not negative")
 
     def init(params: PyTree) -> SgdState:
-        trainable_part(params)
+        if not is_placeholder(params):
+            trainable_part(params)
         return SgdState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
     def update(
         updates: PyTree, state: SgdState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, SgdState]:
+        refuse_unread("sgd", extra)
         rate = learning_rate(state.steps) if callable(learning_rate) else learning_rate
         if passes_model(extra) or updates is None:
             if params is None:

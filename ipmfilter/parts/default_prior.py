@@ -152,7 +152,8 @@ def _scale_leaves(
     """
     known, sizes = state.prior.calibration, jnp.where(rows.weight > 0, sizes, 0)
     reach = jnp.maximum(known.reach, jnp.max(_slopes(rows), axis=(0, 1, 2)))
-    scale = jnp.maximum(known.scale, root_or_zero(divide(jnp.sum(sizes), jnp.sum(sizes > 0))))
+    count = jnp.sum(sizes > 0, dtype=sizes.dtype)
+    scale = jnp.maximum(known.scale, root_or_zero(divide(jnp.sum(sizes), count)))
     length = lambda vector: root_or_zero(jnp.sum(vector**2))
     inner, effect = known.magnitude, jnp.full_like(scale, options.likelihood.largest_output)
     if options.is_gaussian:
@@ -166,9 +167,9 @@ def _scale_leaves(
     )
     units = [divide(effect, length(part), own) if linear else own for linear, own, part in leaves]
     taught = jnp.sum(jnp.any(rows.weight > 0, axis=1) & (scale > 0), dtype=jnp.int32)
-    slack, counted = jnp.full_like(scale, _NONLINEAR_SLACK), (rows.weight > 0) * plan.network
+    slack, counted = jnp.full_like(scale, _NONLINEAR_SLACK), (rows.weight > 0) & plan.network
     powers = jnp.stack([jnp.ones_like(sizes), rows.target, rows.target**2])
-    known = known._replace(sums=known.sums + jnp.sum(powers * counted[None], axis=(1, 2)))
+    known = known._replace(sums=known.sums + jnp.sum(powers, axis=(1, 2), where=counted[None]))
     return jnp.concatenate(units), known._replace(
         reach=reach, scale=scale, rows=known.rows + taught, slack=slack
     )
@@ -203,7 +204,7 @@ def reconsidered(state: FilterState, sizes: tuple[int, ...]) -> tuple[Array, Arr
         spread = divide(squares - divide(total**2, count), count)
         noisy = jnp.minimum(divide(jnp.max(state.noise.variance), _NOISY * spread), 1)
     change = jnp.maximum(known.slack, _LARGEST_CHANGE)
-    slack = jnp.maximum(known.slack, 1) ** (1 - noisy) * (known.slack > 0)
+    slack = jnp.where(known.slack > 0, jnp.maximum(known.slack, 1) ** (1 - noisy), 0)
     wanted = divide(jnp.concatenate(likeliest), slack, prior.precision)
-    origin = prior.origin * jnp.concatenate(shrink) ** (noisy * (known.slack > 0))
+    origin = prior.origin * jnp.concatenate(shrink) ** jnp.where(known.slack > 0, noisy, 0)
     return origin, jnp.clip(wanted, prior.precision / change, prior.precision * change)

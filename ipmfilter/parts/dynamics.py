@@ -48,13 +48,6 @@ def initial_dynamics(options: Options, layout: Layout) -> Dynamics:
     return Dynamics(process_var, jnp.array(options.forgetting, layout.dtype), *vectors)
 
 
-def follow(options: Options, state: FilterState, layout: Layout) -> FilterState:
-    """Takes the optimizer's current settings, which may be scheduled."""
-    return state._replace(
-        dynamics=Dynamics(*initial_dynamics(options, layout)[:2], *state.dynamics[2:])
-    )
-
-
 def drift_variance(state: FilterState) -> Array:
     """`process_var` in the form's units. Pooled noise has none until λ is known."""
     scale = noise.ratios(state)[1]

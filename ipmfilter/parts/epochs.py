@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from ipmfilter import digits
 from ipmfilter.control import divide, rarely, saturating_add
 from ipmfilter.covariance.form import times
 from ipmfilter.model.layout import Layout, PyTree
@@ -23,7 +24,13 @@ from ipmfilter.model.rows import Rows
 from ipmfilter.parts import first_rows, penalty
 from ipmfilter.parts.default_prior import reconsidered
 from ipmfilter.plan import Plan
-from ipmfilter.state import FilterState, flat_filter_state, map_filter_states, only_filter_state
+from ipmfilter.state import (
+    FilterState,
+    flat_filter_state,
+    map_filter_states,
+    only_filter_state,
+    unboxed,
+)
 
 # Newton's method is trusted while the logits or log rates are this sure, as a mean square.
 # Separable classes never are: it would ignore their saturated rows, and overshoot.
@@ -54,7 +61,7 @@ def first_epoch(mean: Array, may_be_glm: bool) -> Epoch:
 def weigh(plan: Plan, state: FilterState, rows: Rows) -> Rows:
     if not plan.revisits:
         return rows
-    again = jnp.arange(len(rows.target)) < state.epoch.end - state.rows
+    again = jnp.arange(len(rows.target), dtype=jnp.int32) < state.epoch.end - state.rows
     share = jnp.where(again, state.epoch.share, 1)[:, None]
     return rows._replace(weight=rows.weight * share, share=share)
 
@@ -87,6 +94,21 @@ def next_epoch(state: PyTree, params: PyTree, since: PyTree = None) -> tuple[PyT
     Returns:
         The state and the parameters to go on from.
     """
+    structure = jax.tree.structure((state, params))
+    state, params, since = unboxed((state, params, since))
+    if digits.is_wide(state):
+        ends = digits.in_float64(_next_epoch_in_float64, params, state, since)
+    else:
+        ends = _next_epoch(params, state, since)
+    return jax.tree.unflatten(structure, jax.tree.leaves(ends))
+
+
+def _next_epoch_in_float64(params: PyTree, state: PyTree, since: PyTree) -> tuple[PyTree, PyTree]:
+    state, params = _next_epoch(params, *digits.opened((state, since)))
+    return digits.closed(state), params
+
+
+def _next_epoch(params: PyTree, state: PyTree, since: PyTree) -> tuple[PyTree, PyTree]:
     layout = Layout(params, only_filter_state(state).mean)
     if since is not None:
         since = flat_filter_state(since, layout.params_from(only_filter_state(since).mean))
@@ -135,7 +157,7 @@ def _is_settled(state: FilterState, last: Newton) -> Array:
         )
         squares = jnp.sum((form.information_root() @ moved) ** 2)
         return (
-            jnp.maximum(squares, jnp.sum(form.variances() > 0))
+            jnp.maximum(squares, jnp.sum(form.variances() > 0, dtype=squares.dtype))
             < _SETTLED * last.weight / state.epoch.share
         )
 

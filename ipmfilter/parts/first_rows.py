@@ -55,10 +55,15 @@ def review(
     if capacity < _STARTS:
         return closed(state)
     keeps = is_open & jnp.any(row.weight > 0)
-    fields = row.outputs[0, :, 0], row.target[0], row.weight[0], 0 * row.weight[0] + state.rows
+    fields = (
+        row.outputs[0, :, 0],
+        row.target[0],
+        row.weight[0],
+        jnp.full_like(row.weight[0], state.rows),
+    )
     lines = jnp.column_stack([row.jacobian[0, :, 0], *fields])
-    places = jnp.where(keeps, count * outputs + jnp.arange(outputs), len(table))
-    table, count = table.at[places].set(lines, mode="drop"), count + keeps
+    places = jnp.where(keeps, count * outputs + jnp.arange(outputs, dtype=jnp.int32), len(table))
+    table, count = table.at[places].set(lines, mode="drop"), count + jnp.int32(keeps)
     due = keeps & ((count == capacity) | is_locked)
     lines = table[: capacity * outputs].reshape(capacity, outputs, -1)
 
@@ -71,7 +76,7 @@ def review(
 def _second_look(
     options: Options, live: FilterState, lines: Array, count: Array, replay: Callable[[Rows], Any]
 ) -> FilterState:
-    places, numbers = jnp.arange(len(lines)), lines[:, 0, -1]
+    places, numbers = jnp.arange(len(lines), dtype=jnp.int32), lines[:, 0, -1]
     elapsed = jnp.where(places < count, jnp.diff(numbers, prepend=0), 0)
     outputs, target, weight = (lines[..., column] for column in (-4, -3, -2))
     share = jnp.ones_like(elapsed)[:, None]

@@ -1,4 +1,6 @@
-"""The state before any row."""
+"""The state before any row, and the check that a later one came from the same options."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +38,57 @@ def initial_state(options: Options, params: PyTree) -> FilterState:
         opposed=jnp.zeros((3, layout.size), bool) if may_separate else None,
         sent=jnp.copy(own.origin) if prior.may_be_diffuse(own, form) else None,
         loss_range=jnp.zeros(3, layout.dtype),
+        schema=jnp.zeros(3, jnp.uint32),
         last_log_evidence=jnp.zeros((), layout.dtype),
         **{name: jnp.zeros((), jnp.int32) for name in counters.split()},
     )
     return state._replace(
         mean=layout.mean, first_batch=first_batch.initial_first_batch(options, state)
     )
+
+
+#: The state before any row, as shapes.
+blank_state = jax.jit(initial_state).eval_shape
+
+
+def require_filter_state(state: Any) -> None:
+    if not isinstance(state, FilterState):
+        raise TypeError(
+            f"`state` must come from this optimizer; got a {type(state).__name__}. To open a "
+            "checkpoint, of this version or an earlier one, use migrate(saved, optimizer, params)."
+        )
+
+
+def _traces_of_options(state: FilterState) -> dict[str, Any]:
+    """What each option does to the structure of a state."""
+    shapes = lambda part: jax.tree.map(lambda leaf: leaf.shape, part)
+    return {
+        "trainable": jax.tree.structure(state.mean),
+        "likelihood": type(state.likelihood.unpack()).__qualname__,
+        "noise_var": state.noise.totals is None,
+        "prior_cov": state.prior.dense is None,
+        "prior_var": state.prior.calibration is None,
+        "covariance": (type(state.covariance), shapes(state.covariance)),
+        "forgetting": state.dynamics.forgetting is None,
+        "process_var": state.dynamics.process_var is None,
+        "outlier_threshold": state.robustness is None,
+        "penalty": shapes(state.held),
+    }
+
+
+def resumed_state(options: Options, state: FilterState, layout: Layout) -> FilterState:
+    """Takes the optimizer's current numbers, which may be scheduled. Refuses other options."""
+    wanted = _traces_of_options(blank_state(options, layout.params))
+    for name, found in _traces_of_options(state).items():
+        if found != wanted[name]:
+            raise ValueError(
+                f"The state was made with another `{name}` than this {options.name}() has. Resume "
+                "with the same options, or start from `init`. An option's number may change, so "
+                "forgetting=1 or process_var=0 leaves room to turn those on later."
+            )
+    own = dynamics.initial_dynamics(options, layout)
+    own = state.dynamics._replace(process_var=own.process_var, forgetting=own.forgetting)
+    return state._replace(dynamics=own, likelihood=jax.tree.map(jnp.array, options.packed))
 
 
 def before_any_row(options: Options, state: FilterState, sizes: tuple[int, ...]) -> FilterState:

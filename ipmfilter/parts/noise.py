@@ -95,16 +95,24 @@ def slots_used(outputs: int) -> int:
 
 
 def by_slot(values: Array) -> Array:
-    """Sums the last axis, of outputs, over those that share a slot."""
-    return values if values.shape[-1] <= SLOTS else jnp.sum(values, axis=-1, keepdims=True)
+    """Sums the last axis, of outputs, over those that share a slot. Flags are joined by "or"."""
+    join = jnp.any if values.dtype == bool else jnp.sum
+    return values if values.shape[-1] <= SLOTS else join(values, axis=-1, keepdims=True)
 
 
 def by_output(values: Array, outputs: int) -> Array:
     return jnp.broadcast_to(values[..., : slots_used(outputs)], (*values.shape[:-1], outputs))
 
 
+def of_outputs(noise: Noise, variance: Array, outputs: int) -> Array:
+    """One λ an output, from an array like `noise.variance`."""
+    return (
+        jnp.resize(variance, (outputs,)) if noise.totals is None else by_output(variance, outputs)
+    )
+
+
 def put(old: Array, new: Array) -> Array:
-    return lax.dynamic_update_slice(old, new.astype(old.dtype), (0,) * old.ndim)
+    return old.at[tuple(map(slice, new.shape))].set(new.astype(old.dtype))
 
 
 def given(
@@ -141,7 +149,7 @@ def weigh(
         moves = by_slot(
             jnp.any((rows.weight[..., None, None] > 0) & (rows.jacobian != 0), (0, 2)).T
         )
-        noise = noise._replace(feeds=put(noise.feeds, noise.feeds[: len(guess)] | (moves.T > 0)))
+        noise = noise._replace(feeds=put(noise.feeds, noise.feeds[: len(guess)] | moves.T))
     known = noise.variance[: len(guess)]
     variance = jnp.where(known > 0, known, guess)
     weight = divide(rows.weight, by_output(variance, targets)[None])
@@ -166,7 +174,8 @@ def moments(totals: Array, guess: Array | None = None) -> tuple[Array, Array]:
     squares, spare = jnp.maximum(totals[0], 0), jnp.maximum(totals[1] - totals[2], 0)
     if guess is None:
         return squares, spare
-    return squares + jnp.maximum(2 - spare, 0) * guess[: squares.shape[-1]], jnp.maximum(spare, 2)
+    guess = jnp.broadcast_to(guess[: squares.shape[-1]], squares.shape)
+    return squares + jnp.maximum(2 - spare, 0) * guess, jnp.maximum(spare, 2)
 
 
 def _guess(state: FilterState) -> Array | None:
@@ -191,7 +200,7 @@ def ratios(state: FilterState) -> tuple[Array, Array]:
     unknown = (active & (spare < 0.5)).astype(spare.dtype)
     ratio = jnp.where(active, divide(squares, spare), 1)
     # A parameter that has moved no output yet goes with all of them.
-    everywhere = divide(active.astype(spare.dtype), jnp.sum(active), 1 / SLOTS)
+    everywhere = divide(active.astype(spare.dtype), jnp.sum(active, dtype=spare.dtype), 1 / SLOTS)
     shares = jnp.where(jnp.any(noise.feeds, axis=0)[None], shares, everywhere[:, None])
     scale = jnp.where(unknown @ shares > 0, jnp.inf, ratio @ shares)
     return jnp.where(unknown > 0, jnp.inf, ratio), scale
@@ -208,7 +217,7 @@ def learn_pooled(state: FilterState, rows: Observations, seen: Innovations, shar
     gain, finite = seen.weight * seen.variance, seen.is_finite()
     squares = jnp.where(finite, seen.weight * (seen.innovation**2 / (1 + gain)), 0)
     # `penalty.refresh` counts the parameters fitted under a prior. This bridges the rows between.
-    fitted = jnp.where(finite, (gain / (1 + gain)) ** 2 * beside_prior, 1)
+    fitted = jnp.where(finite, (gain / (1 + gain)) ** 2 if beside_prior else 0 * gain, 1)
     count = jnp.where(seen.weight > 0, share, 0)
     increments = by_slot(jnp.stack([squares, count, count * fitted, jnp.zeros_like(count)]))
     before = noise.totals[:, None, : increments.shape[-1]]
@@ -278,7 +287,7 @@ def learn_running(
     added = total(jnp.where(observed, fresh / (1 + gain), 0))
     variance, counted = noise.variance[: len(added)], noise.totals[0, : len(added)]
     if forgetting is not None:
-        counted *= forgetting ** jnp.sum(by_slot(observed) > 0, axis=0).astype(counted.dtype)
+        counted *= forgetting ** jnp.sum(by_slot(observed), axis=0, dtype=counted.dtype)
     kept = 1 + counted * ((1 + counted) / (1 + counted + added)) ** (_RECENCY / (1 + _RECENCY))
     # An average would shed a first guess that is far too large only slowly.
     excess = jnp.clip(_FAR_BELOW * divide(squares, added, 1), 1e-12, 1)

@@ -84,7 +84,7 @@ def initial_held(options: Options, prior: Prior, form: Any) -> Held | None:
     pools = options.has_prior and options.learns_noise and form.exact
     if options.penalty is None and not pools:
         return None
-    curvature = jnp.copy(prior.information()) * options.has_prior
+    curvature = jnp.copy(prior.information()) * float(options.has_prior)
     if options.penalty is not None and form.exact:
         curvature = as_matrix(curvature)
     zeros = jnp.zeros_like(prior.unit)
@@ -156,7 +156,7 @@ def refresh(options: Options, plan: Plan, state: FilterState, layout: Layout) ->
 def _newton_step(options: Options, plan: Plan, state: FilterState, layout: Layout) -> FilterState:
     prior, lasting, offset = state.prior, state.held.lasting, state.prior.offset(state.mean)
     zeros = jnp.zeros_like(offset)
-    information = prior.information() * (prior.faded * lasting * options.has_prior)
+    information = prior.information() * (prior.faded * lasting * float(options.has_prior))
     stiffness, force = jnp.zeros_like(state.held.curvature), zeros
     if options.penalty is not None:
         whole = flat_penalty(options, layout)
@@ -228,7 +228,7 @@ def _balance(state: FilterState, swap: Callable[[Array], FilterState]) -> Filter
             from_prior = form.variances() * curvature
         else:
             from_prior = jnp.diag(times(form, curvature))
-        fitted = ((form.variances() > 0) - from_prior) * state.prior.faded
+        fitted = (jnp.sign(form.variances()) - from_prior) * state.prior.faded
         (squares, count, _, lost), fitted = new.noise.totals, shares @ fitted
         # A fit that improves this much cancels the squares' digits, so they count for two rows.
         cancelled = (squares < 10 * eps**0.5 * state.noise.totals[0]) & (count - fitted > 2)

@@ -85,7 +85,7 @@ def may_restart(state: FilterState, rows: Observations, seen: Innovations) -> Ar
     )
     accepted, rejected = map(windows, _verdicts(rows, seen))
     run, shut = state.robustness.run, jnp.any(rejected, axis=1) & ~jnp.any(accepted, axis=1)
-    enough = run + jnp.sum(rejected, axis=(0, 1)) >= _LONGEST_RUN
+    enough = run + jnp.sum(rejected, axis=(0, 1), dtype=jnp.int32) >= _LONGEST_RUN
     return jnp.any(enough & ((run > _LONGEST_RUN - _WINDOW) | jnp.any(shut, axis=0)))
 
 

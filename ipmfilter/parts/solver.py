@@ -15,6 +15,7 @@ import optax
 from jax import Array, lax
 
 from ipmfilter.control import divide, is_traced, matvec, norm, root_or_zero, vecmat
+from ipmfilter.fingerprint import is_forward_differentiable
 from ipmfilter.kernels.least_squares import dependent_columns, ridge
 from ipmfilter.kernels.observations import Observations
 
@@ -95,9 +96,17 @@ def search(
     )
 
 
+def evaluable(hessian: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:
+    """Through a `custom_vjp` only the transpose can be evaluated, and that is the same matrix."""
+    if is_forward_differentiable(jax.make_jaxpr(hessian)(like)):
+        return hessian
+    return lambda vector: jax.linear_transpose(hessian, like)(vector)[0]
+
+
 def _solve_tangent(hessian: Callable[[Array], Array], right: Array) -> Array:
+    hessian = evaluable(hessian, right)
     if right.size <= _DENSE_TANGENTS_UP_TO:
-        return jnp.linalg.solve(jax.jacfwd(hessian)(jnp.zeros_like(right)), right)
+        return jnp.linalg.solve(jax.vmap(hessian)(jnp.diag(jnp.ones_like(right))), right)
     return jax.scipy.sparse.linalg.cg(hessian, right, tol=1e-6)[0]
 
 

@@ -1,8 +1,9 @@
 """A chunk of runs: sized to fit memory, and spread over every device or core."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -45,9 +46,27 @@ def _free_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def compile_chunks(run: Any, count: int, most: int | None, max_bytes: int) -> Chunks:
+def _shares(mesh: Mesh) -> int:
+    return 1 if mesh.explicit_axes else mesh.size
+
+
+def mesh_context(arrays: Iterable[Any]) -> AbstractContextManager:
+    """Leaves a mesh of explicit axes, unless one of these arrays is tied to it."""
+    meshes = (jax.typeof(one).sharding.mesh for one in arrays if isinstance(one, jax.Array))
+    leaves = jax.sharding.get_abstract_mesh().explicit_axes and not any(
+        m.explicit_axes for m in meshes
+    )
+    return jax.set_mesh(None) if leaves else nullcontext()
+
+
+def compile_chunks(run: Any, count: int, most: int | None, max_bytes: int, in_turn: bool) -> Chunks:
     """For `count` runs in all, with at most `most` runs and `max_bytes` on a device at once."""
-    devices, calls = jax.device_count(), _free_cores()
+    mesh, calls = jax.sharding.get_mesh(), _free_cores()
+    if mesh.empty:
+        mesh = Mesh(np.array(jax.devices()), "runs")
+    else:  # the user's arrays are tied to it, and other threads would not see it
+        calls = 1
+    devices = _shares(mesh)
     if most is None:
         most = calls * _CORE_RUNS if jax.default_backend() == "cpu" else _ACCELERATOR_RUNS
     chunks = -(-count // (most * devices))
@@ -55,7 +74,7 @@ def compile_chunks(run: Any, count: int, most: int | None, max_bytes: int) -> Ch
     calls = min(calls, at_once)
     each = min(-(-at_once // calls), most // calls)
     while True:
-        program = _compile(run, each)
+        program = _compile(run, each, mesh, in_turn)
         memory = program.memory_analysis()
         needed = 0 if memory is None else memory.temp_size_in_bytes + memory.output_size_in_bytes
         if needed * calls <= max_bytes or (each == 1 and needed <= max_bytes):
@@ -68,20 +87,20 @@ def compile_chunks(run: Any, count: int, most: int | None, max_bytes: int) -> Ch
         each = max(1, int(0.9 * each * max_bytes / (needed * calls)))
 
 
-def _compile(run: Any, each: int) -> Any:
-    def on_one_device(start: Array, last: Array) -> dict[str, Array]:
-        first = start + jax.lax.axis_index("runs") * each
-        indices = jnp.minimum(first + jnp.arange(each, dtype=jnp.int32), last)
-        # Unwrapped, so that `fit` sees the `vmap` and lays its arrays out for it.
-        return jax.vmap(run.__wrapped__)(indices)
+def _compile(run: Any, each: int, mesh: Mesh, in_turn: bool) -> Any:
+    split, everywhere = PartitionSpec(mesh.axis_names), PartitionSpec()
 
-    mesh = Mesh(np.array(jax.devices()), "runs")
-    sharded = jax.shard_map(
-        on_one_device,
-        mesh=mesh,
-        in_specs=PartitionSpec(),
-        out_specs=PartitionSpec("runs"),
-        check_vma=False,
-    )
-    everywhere = NamedSharding(mesh, PartitionSpec())
-    return jax.jit(sharded, out_shardings=everywhere).lower(np.int32(0), np.int32(0)).compile()
+    def run_all(indices: Array) -> dict[str, Array]:
+        # Unwrapped, so that `fit` sees the `vmap` and lays its arrays out for it.
+        one = run.__wrapped__
+        return jax.lax.map(one, indices) if in_turn else jax.vmap(one)(indices)
+
+    def chunk(start: Array, last: Array) -> dict[str, Array]:
+        indices = jnp.minimum(start + jnp.arange(each * _shares(mesh), dtype=jnp.int32), last)
+        if mesh.explicit_axes:  # `shard_map` cannot close over its arrays, so each device does all
+            return run_all(indices)
+        settings: Any = {"mesh": mesh, "in_specs": split, "out_specs": split, "check_vma": False}
+        return jax.shard_map(run_all, **settings)(indices)
+
+    program = jax.jit(chunk, out_shardings=NamedSharding(mesh, everywhere))
+    return program.lower(np.int32(0), np.int32(0)).compile()

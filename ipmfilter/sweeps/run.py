@@ -16,7 +16,9 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from ipmfilter.checks import require_count, require_key
-from ipmfilter.sweeps.chunks import compile_chunks
+from ipmfilter.fingerprint import constants, digest
+from ipmfilter.sharding import whole
+from ipmfilter.sweeps.chunks import compile_chunks, mesh_context
 from ipmfilter.sweeps.folder import Folder
 from ipmfilter.sweeps.result import SweepResult
 
@@ -57,7 +59,9 @@ def sweep(
     """
     seeds, max_bytes = require_count("seeds", seeds), require_count("max_bytes", max_bytes)
     most = None if chunk_size is None else require_count("chunk_size", chunk_size)
-    key = jax.random.key(0) if key is None else require_key(key)
+    key = jax.random.key(0, impl="threefry2x32") if key is None else require_key(key)
+    seed = np.asarray(jax.random.key_data(key)), jax.random.key_impl(key)  # tied to no mesh
+    in_turn = "rbg" in str(seed[1])  # `vmap` would draw from the first key alone
     axes, traced, choices = _read_grid(grid or {})
     shape = (*map(len, traced.values()), seeds)
     count = math.prod(shape)
@@ -67,21 +71,23 @@ def sweep(
     variants = [
         dict(zip(choices, one, strict=True)) for one in itertools.product(*choices.values())
     ]
-    runs = [jax.jit(functools.partial(_one_run, function, key, traced, shape, v)) for v in variants]
+    runs = [
+        jax.jit(functools.partial(_one_run, function, seed, traced, shape, v)) for v in variants
+    ]
     outputs = _output_shapes(runs, axes)
     values = {n: np.empty((len(runs), count, *s.shape), s.dtype) for n, s in outputs.items()}
     folder = None if checkpoint is None else Folder(checkpoint, _fingerprint(runs, axes, seeds))
 
-    with tqdm(
-        total=count * len(runs), unit="run", disable=not progress or jax.process_index() > 0
-    ) as bar:
+    arrays = (array for run in runs for array in constants(run.trace(np.int32(0)).jaxpr))
+    quiet = not progress or jax.process_index() > 0
+    with mesh_context(arrays), tqdm(total=count * len(runs), unit="run", disable=quiet) as bar:
         for variant, run in enumerate(runs):
             own = {name: array[variant] for name, array in values.items()}
             done = 0 if folder is None else folder.load_into(variant, own)
             bar.update(done)
             if done == count:
                 continue
-            chunks = compile_chunks(run, count - done, most, max_bytes)
+            chunks = compile_chunks(run, count - done, most, max_bytes, in_turn)
             for start in range(done, count, chunks.size):
                 stop = min(start + chunks.size, count)
                 parts = chunks.run(start, stop)
@@ -113,7 +119,7 @@ def _read_grid(
         axes[name] = labels = [v.item() if getattr(v, "shape", None) == () else v for v in values]
         if isinstance(values, Mapping):
             choices[name] = list(values.values())
-        elif all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in labels):
+        elif _can_be_traced(labels):
             traced[name] = np.asarray(labels)
         elif all(isinstance(v, str | numbers.Real | None) for v in labels):
             choices[name] = labels
@@ -122,17 +128,36 @@ def _read_grid(
     return axes, traced, choices
 
 
+def _can_be_traced(labels: list[Any]) -> bool:
+    """Whether these are numbers that JAX's dtypes hold, and tell well apart."""
+    if not all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in labels):
+        return False
+    exact = np.asarray(labels)
+    if exact.dtype == object:
+        return False
+    exact = np.unique(exact[np.isfinite(exact)])
+    with np.errstate(over="ignore"):
+        narrow = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype))
+    if np.array_equal(narrow, exact) or exact.dtype.kind in "iu":
+        return np.array_equal(narrow, exact)
+    error, gaps = np.abs(narrow - exact), np.diff(exact, prepend=-np.inf, append=np.inf)
+    room = 1e-3 * np.minimum(np.minimum(gaps[1:], gaps[:-1]), 1e-3 * np.abs(exact))
+    is_round = np.array([float(str(one)) for one in narrow]) == exact  # such as 1e12
+    return not np.any((error > room) | (error > 0) & (exact % 1 == 0) & ~is_round)
+
+
 def _one_run(
     function: Callable[..., Any],
-    key: Array,
+    seed: tuple[np.ndarray, Any],
     traced: dict[str, np.ndarray],
     shape: tuple[int, ...],
     chosen: dict[str, Any],
     index: Array,
 ) -> dict[str, Array]:
-    *places, seed = jnp.unravel_index(index, shape)
+    key = jax.random.wrap_key_data(seed[0], impl=seed[1])
+    *places, number = jnp.unravel_index(index, shape)
     settings = {name: jnp.asarray(traced[name])[i] for name, i in zip(traced, places, strict=True)}
-    returned = function(jax.random.fold_in(key, seed), **settings, **chosen)
+    returned = function(jax.random.fold_in(key, number), **settings, **chosen)
     outputs = {}
     for path, leaf in jax.tree.leaves_with_path(returned):
         leaf = jnp.asarray(leaf)
@@ -161,7 +186,10 @@ def _output_shapes(runs: list[Any], axes: dict[str, list[Any]]) -> dict[str, Any
 
 def _fingerprint(runs: list[Any], axes: dict[str, list[Any]], seeds: int) -> str:
     """The programs hold the key, the grid's numbers and all data that the function closes over."""
-    digest = hashlib.sha256(repr((axes, seeds)).encode())
+    total = hashlib.sha256(repr((axes, seeds)).encode())
     for run in runs:
-        digest.update(run.lower(np.int32(0)).as_text().encode())
-    return digest.hexdigest()
+        traced = run.trace(np.int32(0))
+        total.update(traced.lower().as_text().encode())
+        for array in constants(traced.jaxpr):  # the text may leave large ones out
+            total.update(digest(whole(array)))
+    return total.hexdigest()
