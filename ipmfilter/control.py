@@ -96,6 +96,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_eager(tree: Any) -> bool:
+    """Whether work on these arrays gives values. Under `jit`, even constants are traced."""
+    return not is_traced((tree, lax.iota(jnp.int32, 1)))
+
+
 def computed_once(tree: T) -> T:
     """The same floats, kept from being recomputed inside each kernel that reads them.
 

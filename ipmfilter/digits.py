@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from ipmfilter.control import T, is_traced
+from ipmfilter.control import T, is_eager, is_traced
 from ipmfilter.frames import spaced_rows, unshared
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.state import FilterState, filter_states, map_filter_states
@@ -27,6 +27,7 @@ _FEW, _UNSEEN_RANGE = 8, 100.0  # the range assumed of a column with few values
 _SQUARABLE = 1e16  # sums of squares need this much room, up or down
 _CORRUPT = 1e19  # float32 skips such a cell
 _SAMPLE_ROWS = 64
+_MARK = 3  # the entry of `schema` that is set in a wide state
 
 
 def needs_float64(x: Any, y: Any = None) -> bool:
@@ -89,6 +90,12 @@ def is_rounded(arrays: Any) -> bool:
 
 
 def is_wide(state: PyTree) -> bool:
+    for own in filter_states(state):
+        if own.digits is None and not is_traced(own.schema) and np.asarray(own.schema)[_MARK]:
+            raise ValueError(
+                "This state needed float64, and has lost its `digits`. Restore the checkpoint with "
+                "no target, and pass that to migrate(saved, optimizer, params)."
+            )
     return any(own.digits is not None for own in filter_states(state))
 
 
@@ -120,7 +127,7 @@ def in_float64(function: Callable[..., T], params: PyTree, *others: Any) -> T:
     call = functools.partial(function, params, *unshared(others))
     if jax.config.jax_enable_x64:
         return call()
-    if is_traced((params, others, jnp.zeros(()))):
+    if not is_eager((params, others)):
         return _traced_in_float64(
             lambda: _cast(_cast(call(), np.float64, np.float32), np.int64, np.int32)
         )
@@ -214,7 +221,7 @@ def opened(state: PyTree) -> PyTree:
                 value.astype(leaf.dtype) == leaf, value + promoted(change), promoted(leaf)
             )
 
-        return jax.tree.map(restore, own._replace(digits=None))
+        return jax.tree.map(restore, own._replace(digits=None, schema=own.schema.at[_MARK].set(0)))
 
     return promoted(map_filter_states(with_digits, state))
 
@@ -227,7 +234,7 @@ def closed(state: PyTree) -> PyTree:
         own = own._replace(information=None)
         exact = [leaf.ravel() for leaf in jax.tree.leaves(own) if _has(leaf, np.float64)]
         bits = lax.bitcast_convert_type(lax.stop_gradient(jnp.concatenate(exact)), jnp.uint32)
-        return own._replace(digits=bits)
+        return own._replace(digits=bits, schema=own.schema.at[_MARK].set(1))
 
     return _cast(map_filter_states(with_digits, state), np.float64, np.float32)
 

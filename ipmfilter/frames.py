@@ -74,14 +74,13 @@ def row_count(inputs: Any) -> int:
     return len(jax.tree.leaves(inputs)[0])
 
 
-def golden_shares(count: int) -> np.ndarray:
-    """Points spread over [0, 1) by steps of the golden ratio, which no period lines up with."""
-    return np.sort(np.arange(count) * (5**0.5 - 1) / 2 % 1)
-
-
 def spaced_rows(arrays: Any, most: int) -> Any:
-    places = (golden_shares(most) * (count := row_count(arrays))).astype(np.int32)
-    return arrays if count <= most else jax.tree.map(lambda leaf: leaf[places], arrays)
+    """Rows from the whole length, by steps of the golden ratio, which no period lines up with."""
+    count = row_count(arrays)
+    if count <= most:
+        return arrays
+    places = np.sort(np.arange(most) * (5**0.5 - 1) / 2 % 1 * count).astype(np.int32)
+    return jax.tree.map(lambda leaf: leaf[places], arrays)
 
 
 def _checksum(description: Any) -> int:
@@ -93,13 +92,18 @@ def _names_checksum(value: Any) -> int:
     return _checksum(names) if any(len(own) > 1 for own in names) else 0
 
 
+def no_schema() -> np.ndarray:
+    return np.zeros(4, np.uint32)
+
+
 def schema_of(x: Any, y: Any, inputs: Any) -> np.ndarray:
     """Checksums of the names in `x` and in `y`, and of a row's shape; zero for no names.
 
-    A state holds arrays only, so it cannot hold the names themselves.
+    A state holds arrays only, so it cannot hold the names themselves. The last entry is for
+    `digits`.
     """
     shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(inputs)]
-    return np.array([_names_checksum(x), _names_checksum(y), _checksum(shapes)], np.uint32)
+    return np.array([_names_checksum(x), _names_checksum(y), _checksum(shapes), 0], np.uint32)
 
 
 def merged_schema(known: Any, given: np.ndarray) -> Any:

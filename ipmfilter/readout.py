@@ -25,9 +25,8 @@ from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Gaussian
 from ipmfilter.model.linearise import (
     Model,
-    first_row,
-    one_row_like,
     row_jacobian,
+    row_like,
     with_float_inputs,
 )
 from ipmfilter.parts import noise
@@ -157,11 +156,11 @@ class Posterior:
 def _keyed_predict(belief: Posterior, model: Model, inputs: PyTree, *per_row: Any) -> Prediction:
     inputs, packed = digits.without_wraparound(inputs), belief._state.likelihood
 
-    def moments(params: PyTree, inputs: PyTree, packed: Any) -> Any:
-        output = model(params, first_row(model, params, inputs))
+    def moments(params: PyTree, row: PyTree, packed: Any) -> Any:
+        output = model(params, row)
         return output if isinstance(packed.unpack(), Gaussian) else packed.unpack().moments(output)
 
-    key = fingerprint(moments, belief.mean, one_row_like(inputs), packed)
+    key = fingerprint(moments, belief.mean, row_like(model, belief.mean, inputs), packed)
     return _predict(belief, key.keying(model), inputs, *per_row)
 
 
@@ -232,7 +231,7 @@ def _predict(
     state, likelihood = belief._state, belief._state.likelihood.unpack()
     layout, (variance, unit) = Layout(belief.mean, state.mean), scales(state)
     inputs = with_float_inputs(model, belief.mean, inputs)
-    first = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), inputs)
+    first = row_like(model, belief.mean, inputs)
     output = jax.eval_shape(lambda row: model(belief.mean, row), first)
     if state.noise.totals is not None:
         variance = noise.by_output(variance, output.size).reshape(output.shape)

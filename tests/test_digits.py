@@ -122,6 +122,8 @@ def test_the_state_keeps_the_digits_through_update_epochs_and_checkpoints(tmp_pa
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", pickle.loads(pickle.dumps(state)))
         checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="lost its `digits`"):
+            posterior(checkpointer.restore(tmp_path / "state", optimizer.init(START)), params)
         state = ipmfilter.migrate(checkpointer.restore(tmp_path / "state"), optimizer, params)
     state = before = serialization.from_bytes(optimizer.init(START), serialization.to_bytes(state))
     later = Batch(line, SECONDS[200:400], LEVEL[200:400])

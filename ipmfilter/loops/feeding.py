@@ -12,8 +12,8 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from ipmfilter import digits
-from ipmfilter.control import is_traced
-from ipmfilter.frames import merged_schema
+from ipmfilter.control import is_eager
+from ipmfilter.frames import merged_schema, no_schema
 from ipmfilter.loops.diagnosis import SAMPLE_ROWS, needs_data, status_of
 from ipmfilter.loops.job import Job
 from ipmfilter.loops.rounding import Doubts
@@ -56,7 +56,7 @@ class Feeder:
     """Runs the compiled loop on one piece of data after another, padded to one size."""
 
     def __init__(self, job: Job, params: PyTree, state: PyTree, *, whole_batches: bool = False):
-        if is_traced((params, state, jnp.zeros(()))):
+        if not is_eager((params, state)):
             raise ValueError(
                 "A stream or a progress bar cannot run under jit, vmap or grad. Use plain `fit`."
             )
@@ -67,7 +67,7 @@ class Feeder:
         strong = lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf))
         params, state = jax.tree.map(strong, (params, state))
         self.start = self.result = FitResult(params, state, None, np.float64(0), np.int64(0))
-        self.capacity, self.schema = 0, np.zeros(3, np.uint32)
+        self.capacity, self.schema = 0, no_schema()
         self.first: Any = None
         self.latest: Any = None
         #: The pieces since the start, while they are few, in case float32 proves too narrow.
@@ -165,6 +165,7 @@ def _diagnose(
     params: PyTree,
     state: PyTree,
     ends: Any,
+    probed: None,
     *,
     rows: Any,
     earlier: PyTree,
@@ -174,7 +175,7 @@ def _diagnose(
     """The status of a whole stream, from its first and last pieces and a sample of its `rows`."""
     data = rows and Batch(loop.model, with_float_inputs(loop.model, params, rows[0]), *rows[1:])
     status = status_of(params, state, earlier, data, skipped, is_whole)
-    return judged(loop, FitResult(params, state, None, None, skipped, None, status), ends)
+    return judged(loop, FitResult(params, state, None, None, skipped, None, status), ends, probed)
 
 
 def fit_with_progress(

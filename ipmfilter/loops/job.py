@@ -5,17 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from ipmfilter import digits, sharding
 from ipmfilter.checks import require_count, require_model
-from ipmfilter.control import is_traced, runs_side_by_side
+from ipmfilter.control import is_eager, is_traced, runs_side_by_side
 from ipmfilter.fingerprint import Keyed, fingerprint
 from ipmfilter.frames import merged_schema, schema_of
 from ipmfilter.loops.optax_learner import gradient_update, no_gradients
-from ipmfilter.loops.rounding import Doubts
+from ipmfilter.loops.rounding import Doubts, rows_to_probe
 from ipmfilter.loops.scan import FitResult, Loop
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
@@ -26,7 +25,8 @@ from ipmfilter.options import Options
 from ipmfilter.parts.initial import blank_state, require_filter_state
 from ipmfilter.state import filter_states, with_schema
 
-#: Takes the loop, the options, the likelihood, the parameters, the state, and (x, y, weights).
+#: Takes the loop, the options, the likelihood, the parameters, the state, (x, y, weights), and
+#: the rows to probe for rounding errors.
 Program = Callable[..., tuple[FitResult, Doubts]]
 
 
@@ -72,7 +72,7 @@ class Job(NamedTuple):
         if digits.is_wide(state) or not digits.may_widen(params):
             return self.run_in_precision_of(program, params, state, arrays), False
 
-        judges, result = not is_traced((self.options, params, state, arrays, jnp.zeros(()))), None
+        judges, result = is_eager((self.options, params, state, arrays)), None
         if not digits.needs_float64(*arrays[:2]):
             result, doubts = self._as_given(program, params, state, arrays, judges)
             if not _is_doubted(doubts, arrays):
@@ -95,8 +95,8 @@ class Job(NamedTuple):
         self, program: Program, params: PyTree, state: PyTree, arrays: Any, judges: bool = False
     ) -> tuple[FitResult, Doubts]:
         arrays = digits.without_wraparound(arrays)
-        job = self._keyed(params, state, arrays).with_loop(judges_rounding=judges)
-        result, doubts = program(*job, params, state, arrays)
+        probed = rows_to_probe(arrays[1]) if judges else None
+        result, doubts = program(*self._keyed(params, state, arrays), params, state, arrays, probed)
         if result.log_evidence is None:  # set here, or `debug_nans` would stop the program
             result = result._replace(log_evidence=np.float32(np.nan))
         return result, doubts
@@ -133,7 +133,8 @@ class Job(NamedTuple):
 def _is_doubted(doubts: Doubts, arrays: Any) -> bool:
     if is_traced(doubts):
         return False
-    return bool(doubts.arithmetic or doubts.data and digits.is_rounded(arrays[:2]))
+    arithmetic, data = map(np.asarray, doubts)
+    return bool(arithmetic or data and digits.is_rounded(arrays[:2]))
 
 
 def _optimizer_key(optimizer: Any, params: PyTree, state: PyTree, outputs: tuple[int, ...]) -> Any:

@@ -10,7 +10,7 @@ from jax import Array
 from ipmfilter import readout
 from ipmfilter.control import divide, norm, root_or_zero, squared_norm
 from ipmfilter.digits import WHOLE_NUMBERS
-from ipmfilter.frames import golden_shares, spaced_rows
+from ipmfilter.frames import spaced_rows
 from ipmfilter.model.affinity import Affinity
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.linearise import Batch, from_batch, with_float_inputs
@@ -21,7 +21,7 @@ from ipmfilter.plan import is_network
 from ipmfilter.state import FilterState, filter_states, flat_filter_state
 from ipmfilter.status import Status
 
-SAMPLE_ROWS, _SAMPLE_ENTRIES = 16, 2**18
+_SAMPLE_ROWS, _SAMPLE_ENTRIES = 16, 2**18
 _EPS = float(jnp.finfo(jnp.float32).eps)
 # Rounding moves the mean by about ε times the condition number, in standard deviations.
 _LARGEST_ROUNDING = 5e-3
@@ -41,8 +41,8 @@ class Doubts(NamedTuple):
 
 def status_of_rounding(params: PyTree, state: PyTree, x: PyTree, y: Array) -> Array:
     """`x` and `y` are as the call got them."""
-    *inputs, target = map(jnp.asarray, spaced_rows([*jax.tree.leaves(x), y], SAMPLE_ROWS))
-    spoiled = _is_coarse(target, len(target) >= SAMPLE_ROWS // 2)
+    *inputs, target = map(jnp.asarray, spaced_rows([*jax.tree.leaves(x), y], _SAMPLE_ROWS))
+    spoiled = _is_coarse(target, len(target) >= _SAMPLE_ROWS // 2)
     for leaf in inputs:
         spoiled |= _is_coarse(leaf, False)
     if len(filter_states(state)) == 1:
@@ -54,9 +54,8 @@ def status_of_rounding(params: PyTree, state: PyTree, x: PyTree, y: Array) -> Ar
 
 
 def _is_whole(values: Array) -> Array:
-    return ~jnp.isfinite(values) | (values == jnp.floor(values)) & (
-        jnp.abs(values) <= WHOLE_NUMBERS
-    )
+    exact = (values == jnp.floor(values)) & (jnp.abs(values) <= WHOLE_NUMBERS)
+    return exact | ~jnp.isfinite(values)
 
 
 def _is_coarse(values: Array, must_vary: bool) -> Array:
@@ -87,15 +86,21 @@ def _is_ill_conditioned(state: FilterState, is_float32: Array) -> Array:
     )
 
 
+def rows_to_probe(y: Any) -> np.ndarray:
+    """The places of some rows that have a target, for `doubts`."""
+    observed = np.flatnonzero(np.isfinite(np.asarray(y).reshape(len(y), -1)).any(axis=1))
+    return np.resize(spaced_rows(observed, _SAMPLE_ROWS), _SAMPLE_ROWS).astype(np.int32)
+
+
 @jax.default_matmul_precision("highest")
-def doubts(params: PyTree, wrapped: PyTree, data: Batch, status: Array) -> Doubts:
+def doubts(params: PyTree, wrapped: PyTree, data: Batch, places: Array, status: Array) -> Doubts:
     """Of a float32 run. A network or a partial V is rougher than any rounding."""
     flagged, found = status & int(Status.ILL_CONDITIONED) > 0, filter_states(wrapped)
     if len(found) != 1 or not found[0].covariance.exact:
         return Doubts(flagged)
     state, layout = flat_filter_state(wrapped, params), Layout(params, found[0].mean)
-    count = min(max(_SAMPLE_ENTRIES // (data.y[0].size * layout.size), 1), SAMPLE_ROWS)
-    x, y, weights = _observed_rows(data, count)
+    places = spaced_rows(places, max(_SAMPLE_ENTRIES // (data.y[0].size * layout.size), 1))
+    x, y, weights = jax.tree.map(lambda a: a.at[places].get(mode="promise_in_bounds"), data[1:4])
     x, likelihood = with_float_inputs(data.model, params, x), state.likelihood.unpack()
     problem = lambda x: from_batch(Batch(data.model, x, y, weights), layout, likelihood, "auto")
     exact = problem(x)
@@ -131,14 +136,6 @@ def doubts(params: PyTree, wrapped: PyTree, data: Batch, status: Array) -> Doubt
     is_dummy = jnp.all((sizes == 0) | (sizes == jnp.max(sizes, axis=0, keepdims=True)), axis=0)
     aliased = jnp.any(state.covariance.undetermined_parameters() & ~is_dummy)
     return Doubts(flagged, shifts | turns | aliased & (state.observations >= layout.size))
-
-
-def _observed_rows(data: Batch, count: int) -> Any:
-    """x, y and weights of rows that have a target, from the whole length."""
-    seen = jnp.any(jnp.isfinite(data.y.reshape(len(data.y), -1)), axis=1)
-    seen = jnp.cumsum(seen, dtype=jnp.int32).astype(jnp.float32)
-    places = jnp.searchsorted(seen, golden_shares(count).astype(np.float32) * seen[-1], "right")
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[places], data[1:4])
 
 
 def _next_float(leaf: Array) -> Array:

@@ -62,7 +62,6 @@ class Loop:
     draws: int | None = None
     record: Callable[[PyTree, PyTree], PyTree] | None = None
     record_every: int | None = None
-    judges_rounding: bool = False
 
 
 def visiting_order(
@@ -86,6 +85,7 @@ def run(
     params: PyTree,
     state: PyTree,
     arrays: tuple[PyTree, Array, Array | None],
+    probed: Array | None,
     key: Array | None = None,
     filled: Array | None = None,
     final: Array | bool = True,
@@ -163,15 +163,17 @@ def run(
     status = status_of(params, state, earlier, whole, report.skipped)
     evidence = report.log_evidence if filter_states(state) else None
     result = FitResult(params, state, predictions, evidence, report.skipped, history, status)
-    return judged(loop, result, arrays)
+    return judged(loop, result, arrays, probed)
 
 
-def judged(loop: Loop, result: FitResult, arrays: Any) -> tuple[FitResult, Doubts]:
-    status = result.status | status_of_rounding(*result[:2], *arrays[:2])
-    found = (
-        doubts(*result[:2], Batch(loop.model, *arrays), status) if loop.judges_rounding else None
-    )
-    return result._replace(status=status), found or Doubts()
+def judged(
+    loop: Loop, result: FitResult, arrays: Any, probed: Array | None
+) -> tuple[FitResult, Doubts]:
+    """Adds what rounding has done to the status. Doubts are sought in the `probed` rows, if any."""
+    result = result._replace(status=result.status | status_of_rounding(*result[:2], *arrays[:2]))
+    if probed is None:
+        return result, Doubts()
+    return result, doubts(*result[:2], Batch(loop.model, *arrays), probed, result.status)
 
 
 def shaped(predictions: Array, y: Array, packed: Packed) -> Array:

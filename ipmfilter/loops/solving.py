@@ -72,6 +72,7 @@ def _solve(
     params: PyTree,
     state: None,
     arrays: Any,
+    probed: Any,
     iterations: int | None,
 ) -> tuple[FitResult, Doubts]:
     optimizer = loop.optimizer.value if options is None else as_transformation(options)
@@ -86,4 +87,4 @@ def _solve(
     result = FitResult(
         params, solved, predictions, own.last_log_evidence, own.skipped, None, status
     )
-    return judged(loop, result, arrays)
+    return judged(loop, result, arrays, probed)

@@ -139,13 +139,34 @@ def finite_rows(inputs: PyTree) -> tuple[PyTree, Array]:
     return cleaned, jax.tree.reduce(jnp.logical_and, good)
 
 
-def one_row_like(inputs: PyTree) -> PyTree:
-    narrow = jax.dtypes.canonicalize_dtype
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), narrow(a.dtype)), inputs)
+def row_like(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
+    """The shapes and dtypes of a row as the model gets it."""
+    leaves, structure = jax.tree.flatten(inputs)
+    leaves = [
+        jax.ShapeDtypeStruct(a.shape[1:], jax.dtypes.canonicalize_dtype(a.dtype)) for a in leaves
+    ]
+    wide = any(getattr(leaf, "dtype", None) == jnp.float64 for leaf in jax.tree.leaves(params))
+    for index, leaf in enumerate(leaves):
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and not (wide and leaf.dtype == jnp.float32):
+            continue
+        trial = leaves.copy()
+        trial[index] = jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(float))
+        try:
+            with warnings.catch_warnings(action="error"):
+                jax.eval_shape(lambda row: model(params, row), jax.tree.unflatten(structure, trial))
+        except (TypeError, ValueError, IndexError, Warning):
+            continue
+        leaves = trial
+    return jax.tree.unflatten(structure, leaves)
 
 
-def first_row(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[0], with_float_inputs(model, params, inputs))
+def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
+    """Integers as floats, which cannot wrap around, and floats as wide as the parameters.
+
+    A leaf stays as it is if the model needs that, as it does an index.
+    """
+    cast = lambda leaf, like: jnp.asarray(leaf, like.dtype)
+    return jax.tree.map(cast, inputs, row_like(model, params, inputs))
 
 
 def keyed_model(
@@ -154,37 +175,14 @@ def keyed_model(
     """The model, known by what it and its likelihood compute; and (targets, outputs a target)."""
     found = []
 
-    def predict(params: PyTree, inputs: PyTree) -> Any:
-        output = model(params, first_row(model, params, inputs))
+    def predict(params: PyTree, row: PyTree) -> Any:
+        output = model(params, row)
         found.append(outputs_a_target(output, row_shape, packed.unpack()))
         return output
 
-    key = fingerprint(predict, params, one_row_like(inputs))
+    key = fingerprint(predict, params, row_like(model, params, inputs))
     outputs = math.prod(row_shape), found[0]
     return key.keying(model, likelihood_key(packed, outputs)), outputs
-
-
-def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
-    """Integers as floats, which cannot wrap around, and floats as wide as the parameters.
-
-    A leaf stays as it is if the model needs that, as it does an index.
-    """
-    leaves, structure = jax.tree.flatten(inputs)
-    wide = any(getattr(leaf, "dtype", None) == jnp.float64 for leaf in jax.tree.leaves(params))
-    for index, leaf in enumerate(leaves):
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and not (wide and leaf.dtype == jnp.float32):
-            continue
-        trial = [*leaves[:index], jnp.asarray(leaf, float), *leaves[index + 1 :]]
-        row = jax.tree.unflatten(
-            structure, [jax.ShapeDtypeStruct(part.shape[1:], part.dtype) for part in trial]
-        )
-        try:
-            with warnings.catch_warnings(action="error"):
-                jax.eval_shape(lambda row: model(params, row), row)
-        except (TypeError, ValueError, IndexError, Warning):
-            continue
-        leaves = trial
-    return jax.tree.unflatten(structure, leaves)
 
 
 def _params_at(layout: Layout, flat: Array) -> PyTree:

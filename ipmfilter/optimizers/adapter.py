@@ -10,7 +10,7 @@ from jax import Array
 from ipmfilter import digits
 from ipmfilter.batch import solution
 from ipmfilter.blocks import learn_batch
-from ipmfilter.control import is_traced, only_if, saturating_add
+from ipmfilter.control import is_eager, only_if, saturating_add
 from ipmfilter.fingerprint import detached
 from ipmfilter.frames import as_array, as_inputs
 from ipmfilter.model.layout import Layout, PyTree, is_placeholder
@@ -76,9 +76,7 @@ class _Update:
 
 def _widens(state: FilterState, params: PyTree, extra: dict[str, Any]) -> bool:
     """Only in an eager call: a traced loop needs a state whose structure stays the same."""
-    if not (passes_model(extra) and digits.may_widen(params)):
-        return False
-    if is_traced((state, params, jnp.zeros(()))):
+    if not (passes_model(extra) and is_eager((state, params)) and digits.may_widen(params)):
         return False
     if isinstance(batch := extra.get("batch"), Batch):
         x, y = as_inputs("x", batch.x), as_array("y", batch.y)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ipmfilter.frames import no_schema
 from ipmfilter.model.layout import Layout, PyTree, trainable_part
 from ipmfilter.options import Options
 from ipmfilter.parts import dynamics, epochs, first_batch, noise, penalty, prior, robustness, start
@@ -38,7 +39,7 @@ def initial_state(options: Options, params: PyTree) -> FilterState:
         opposed=jnp.zeros((3, layout.size), bool) if may_separate else None,
         sent=jnp.copy(own.origin) if prior.may_be_diffuse(own, form) else None,
         loss_range=jnp.zeros(3, layout.dtype),
-        schema=jnp.zeros(3, jnp.uint32),
+        schema=jnp.asarray(no_schema()),
         last_log_evidence=jnp.zeros((), layout.dtype),
         **{name: jnp.zeros((), jnp.int32) for name in counters.split()},
     )

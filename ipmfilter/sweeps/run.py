@@ -148,7 +148,7 @@ def _can_be_traced(labels: list[Any]) -> bool:
 
 def _one_run(
     function: Callable[..., Any],
-    seed: tuple[np.ndarray, Any],
+    seed: tuple[Any, Any],
     traced: dict[str, np.ndarray],
     shape: tuple[int, ...],
     chosen: dict[str, Any],
