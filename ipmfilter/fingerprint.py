@@ -5,16 +5,17 @@ inline lambda anew at each call.
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, check_jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from ipmfilter.traces import OWN_DERIVATIVE, detached, is_reversible, operations, programs
 
 _LARGEST_READ = 2**16  # bytes; a larger JAX array is known by identity, since it cannot change
-_OWN_DERIVATIVE = "custom_jvp_call", "custom_vjp_call"
 
 
 class Keyed:
@@ -42,28 +43,12 @@ class Fingerprint(NamedTuple):
         return Keyed(detached(function) if self.reads_numpy else function, (self, *more))
 
 
-def detached(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function on copies of the NumPy arrays that it closes over.
-
-    While any trace holds such an array, JAX reuses that conversion of it, with or without x64.
-    """
-
-    def run(*arguments: Any) -> Any:
-        program, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
-        check_jaxpr(program.jaxpr)  # a TypeError, if a trace of the user's holds one
-        copies = [one if isinstance(one, jax.Array) else np.array(one) for one in program.consts]
-        outputs = jax.core.eval_jaxpr(program.jaxpr, copies)
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
-
-    return run
-
-
 def fingerprint(function: Callable[..., Any], *examples: Any) -> Fingerprint:
     """Of the function on arguments like these, and of its derivative in the first."""
     program, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
     key = _describe(program), jax.tree.structure(shapes)
     reads_numpy = not all(isinstance(one, jax.Array) for one in program.consts)
-    has_rules = any(one.primitive.name in _OWN_DERIVATIVE for one in operations(program))
+    has_rules = any(one.primitive.name in OWN_DERIVATIVE for one in operations(program))
     if not (has_rules and is_reversible(program) and jax.tree.leaves(examples[0])):
         return Fingerprint(key, reads_numpy)
 
@@ -78,44 +63,6 @@ def fingerprint(function: Callable[..., Any], *examples: Any) -> Fingerprint:
     return Fingerprint((key, _describe(jax.make_jaxpr(derivative)(*examples))), reads_numpy)
 
 
-def _programs(value: Any) -> Iterator[Any]:
-    if isinstance(value, ClosedJaxpr | Jaxpr):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _programs(item)
-
-
-def operations(program: Any, skipping: tuple[str, ...] = ()) -> Iterator[Any]:
-    """All of a trace's operations, nested ones too, but for those inside the named ones."""
-    for operation in program.eqns:
-        yield operation
-        if operation.primitive.name not in skipping:
-            for inner in _programs(list(operation.params.values())):
-                yield from operations(inner, skipping)
-
-
-def is_reversible(program: Any) -> bool:
-    """Whether reverse mode is sure to work. It cannot pass through a `while_loop`."""
-    return all(one.primitive.name != "while" for one in operations(program, _OWN_DERIVATIVE))
-
-
-def is_forward_differentiable(program: Any) -> bool:
-    """Forward mode cannot pass through a `custom_vjp`, or its derivative."""
-    names = (one.primitive.name for one in operations(program, ("custom_jvp_call",)))
-    return not {"custom_vjp_call", "custom_lin"} & set(names)
-
-
-def constants(program: Any) -> Iterator[Any]:
-    """The arrays that a trace closes over."""
-    yield from getattr(program, "consts", ())
-    yield from (atom.val for atom in program.jaxpr.outvars if isinstance(atom, Literal))
-    for operation in operations(program):
-        yield from (atom.val for atom in operation.invars if isinstance(atom, Literal))
-        for inner in _programs(list(operation.params.values())):
-            yield from getattr(inner, "consts", ())
-
-
 def digest(array: Any) -> bytes:
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
@@ -125,7 +72,7 @@ def digest(array: Any) -> bytes:
 def describe_operation(operation: Any) -> Hashable:
     settings = operation.params
     if operation.primitive.name.startswith("custom_"):  # its rules are new objects in each trace
-        settings = {name: list(_programs(value)) for name, value in settings.items()}
+        settings = {name: list(programs(value)) for name, value in settings.items()}
     shapes = tuple(atom.aval for atom in operation.invars)
     return operation.primitive, shapes, _describe(list(settings.items()))
 

@@ -36,7 +36,7 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def unshared(tree: Any) -> Any:
-    """New views of the NumPy arrays, for the reason given in `fingerprint.detached`."""
+    """New views of the NumPy arrays, for the reason given in `traces.detached`."""
     return jax.tree.map(lambda leaf: leaf.view() if isinstance(leaf, np.ndarray) else leaf, tree)
 
 

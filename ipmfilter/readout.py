@@ -13,6 +13,7 @@ from ipmfilter import digits, sharding
 from ipmfilter.checks import require, require_count, require_model
 from ipmfilter.control import Function, divide, rarely, root_or_zero
 from ipmfilter.fingerprint import fingerprint
+from ipmfilter.float64 import in_float64, may_widen, promoted
 from ipmfilter.frames import (
     as_array,
     as_inputs,
@@ -21,14 +22,11 @@ from ipmfilter.frames import (
     row_count,
     schema_of,
 )
+from ipmfilter.magnitudes import needs_float64, without_wraparound
+from ipmfilter.model.inputs import row_like, with_float_inputs
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Gaussian
-from ipmfilter.model.linearise import (
-    Model,
-    row_jacobian,
-    row_like,
-    with_float_inputs,
-)
+from ipmfilter.model.linearise import Model, row_jacobian
 from ipmfilter.parts import noise
 from ipmfilter.parts.prior import may_be_diffuse
 from ipmfilter.state import FilterState, only_filter_state, unboxed
@@ -63,7 +61,7 @@ def _with_all_digits(method: Function) -> Function:
             belief = Posterior(digits.promoted_params(params, state), state)
             return method(belief, *arguments, **keywords)
 
-        return digits.in_float64(wide, self.mean, self._state, *arguments)
+        return in_float64(wide, self.mean, self._state, *arguments)
 
     return cast(Function, run)
 
@@ -144,17 +142,17 @@ class Posterior:
         check_row_axis(self._state.schema, inputs)
         elapsed = _one_a_row("elapsed", elapsed, row_count(inputs))
         weights = None if weights is None else _one_a_row("weights", weights, row_count(inputs))
-        if digits.may_widen(self.mean) and digits.needs_float64(inputs):
+        if may_widen(self.mean) and needs_float64(inputs):
             # The belief stays in float32, and only the model gets the inputs' digits.
-            wide = lambda params, row: model(*digits.promoted((params, row)))
+            wide = lambda params, row: model(*promoted((params, row)))
             run = lambda params, state, *rows: _keyed_predict(Posterior(params, state), wide, *rows)
             with contextlib.suppress(TypeError):  # unless the model insists on float32
-                return digits.in_float64(run, self.mean, self._state, inputs, elapsed, weights)
+                return in_float64(run, self.mean, self._state, inputs, elapsed, weights)
         return _keyed_predict(self, model, inputs, elapsed, weights)
 
 
 def _keyed_predict(belief: Posterior, model: Model, inputs: PyTree, *per_row: Any) -> Prediction:
-    inputs, packed = digits.without_wraparound(inputs), belief._state.likelihood
+    inputs, packed = without_wraparound(inputs), belief._state.likelihood
 
     def moments(params: PyTree, row: PyTree, packed: Any) -> Any:
         output = model(params, row)
@@ -189,7 +187,7 @@ def posterior(state: PyTree, params: PyTree) -> Posterior:
     Layout(params, found.mean)  # checks their shapes
     if digits.is_wide(found):
         exact = lambda params, own: digits.promoted_params(params, digits.opened(own))
-        params = digits.in_float64(exact, params, found)
+        params = in_float64(exact, params, found)
     return Posterior(params, found)
 
 

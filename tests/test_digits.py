@@ -188,6 +188,19 @@ def test_a_difference_of_two_times(year):
     assert_least_squares(result, duration, times, LEVEL, sm.add_constant(np.diff(times)))
 
 
+def test_grad_of_a_variance_inside_a_wrapper():
+    evidence = lambda v, x: (
+        fit(optax.chain(kalman(noise_var=v)), line, START, x, LEVEL, batch_size=600).log_evidence
+    )
+    assert_allclose(jax.grad(evidence)(0.02, SECONDS), jax.grad(evidence)(0.02, K), rtol=1e-3)
+
+
+def test_keys_among_the_inputs_need_no_float64():
+    keys = np.asarray(jax.random.split(jax.random.PRNGKey(0), 600))
+    model = lambda p, row: line(p, row[0]) * jax.random.bernoulli(row[1], 0.99)
+    assert fit(kalman(), model, START, (K, keys), LEVEL).state.digits is None
+
+
 def test_a_progress_bar_a_record_and_other_optimizers_get_the_digits_too():
     result = fit(kalman(), line, START, K, 1e9 + LEVEL, progress=True, record_every=300, epochs=2)
     assert_allclose(result.predictions[50:] - 1e9, LEVEL[50:], atol=0.5)

@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 
 from ipmfilter.checks import require_count, require_key
 from ipmfilter.control import runs_side_by_side
-from ipmfilter.loops.feeding import Feeder, fit_with_progress
+from ipmfilter.loops.feeding import Feeder
 from ipmfilter.loops.job import prepare
+from ipmfilter.loops.progress import fit_with_progress
 from ipmfilter.loops.scan import FitResult, run
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Likelihood

@@ -12,13 +12,16 @@ from ipmfilter import digits, sharding
 from ipmfilter.checks import require_count, require_model
 from ipmfilter.control import is_eager, is_traced, runs_side_by_side
 from ipmfilter.fingerprint import Keyed, fingerprint
+from ipmfilter.float64 import in_float64, may_widen
 from ipmfilter.frames import merged_schema, schema_of
 from ipmfilter.loops.optax_learner import gradient_update, no_gradients
 from ipmfilter.loops.rounding import Doubts, rows_to_probe
 from ipmfilter.loops.scan import FitResult, Loop
+from ipmfilter.magnitudes import is_rounded, needs_float64, without_wraparound
+from ipmfilter.model.inputs import keyed_model, row_like
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Gaussian, Likelihood, Packed, pack
-from ipmfilter.model.linearise import Batch, Model, keyed_model
+from ipmfilter.model.linearise import Batch, Model
 from ipmfilter.optimizers.adapter import REQUEST, Describe, options_of
 from ipmfilter.optimizers.calls import checked_batch
 from ipmfilter.options import Options
@@ -69,11 +72,11 @@ class Job(NamedTuple):
         self, program: Program, params: PyTree, state: PyTree, arrays: Any
     ) -> tuple[FitResult, bool]:
         """In float64 if float32 will not do. Also tells whether that was wanted and impossible."""
-        if digits.is_wide(state) or not digits.may_widen(params):
+        if digits.is_wide(state) or not may_widen(params):
             return self.run_in_precision_of(program, params, state, arrays), False
 
         judges, result = is_eager((self.options, params, state, arrays)), None
-        if not digits.needs_float64(*arrays[:2]):
+        if not self._needs_float64(params, *arrays[:2]):
             result, doubts = self._as_given(program, params, state, arrays, judges)
             if not _is_doubted(doubts, arrays):
                 return result, False
@@ -83,6 +86,14 @@ class Job(NamedTuple):
             except TypeError:  # the model insists on float32, or raises this again below
                 pass
         return result or self._as_given(program, params, state, arrays, judges)[0], True
+
+    def _needs_float64(self, params: PyTree, x: PyTree, y: Any) -> bool:
+        """Integers that reach the model as they are, such as keys, lose nothing."""
+        if not needs_float64(x, y):
+            return False
+        pairs = zip(*map(jax.tree.leaves, (x, row_like(self.loop.model, params, x))), strict=True)
+        changed = [a for a, row in pairs if row.dtype.kind == "f" or without_wraparound(a) is not a]
+        return needs_float64(changed, y)
 
     def run_in_precision_of(
         self, program: Program, params: PyTree, state: PyTree, arrays: Any
@@ -94,7 +105,7 @@ class Job(NamedTuple):
     def _as_given(
         self, program: Program, params: PyTree, state: PyTree, arrays: Any, judges: bool = False
     ) -> tuple[FitResult, Doubts]:
-        arrays = digits.without_wraparound(arrays)
+        arrays = without_wraparound(arrays)
         probed = rows_to_probe(arrays[1]) if judges else None
         result, doubts = program(*self._keyed(params, state, arrays), params, state, arrays, probed)
         if result.log_evidence is None:  # set here, or `debug_nans` would stop the program
@@ -110,7 +121,7 @@ class Job(NamedTuple):
             params = optax.tree.cast_like(result.params, params)
             return result._replace(params=params, state=digits.closed(result.state))
 
-        return digits.in_float64(run, params, state, arrays, self.options)
+        return in_float64(run, params, state, arrays, self.options)
 
     def _keyed(self, params: PyTree, state: PyTree, arrays: Any) -> "Job":
         loop, options, (x, y, _) = self.loop, self.options, arrays
@@ -134,7 +145,7 @@ def _is_doubted(doubts: Doubts, arrays: Any) -> bool:
     if is_traced(doubts):
         return False
     arithmetic, data = map(np.asarray, doubts)
-    return bool(arithmetic or data and digits.is_rounded(arrays[:2]))
+    return bool(arithmetic or data and is_rounded(arrays[:2]))
 
 
 def _optimizer_key(optimizer: Any, params: PyTree, state: PyTree, outputs: tuple[int, ...]) -> Any:

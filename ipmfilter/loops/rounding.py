@@ -9,11 +9,12 @@ from jax import Array
 
 from ipmfilter import readout
 from ipmfilter.control import divide, norm, root_or_zero, squared_norm
-from ipmfilter.digits import WHOLE_NUMBERS
 from ipmfilter.frames import spaced_rows
+from ipmfilter.magnitudes import WHOLE_NUMBERS
 from ipmfilter.model.affinity import Affinity
+from ipmfilter.model.inputs import with_float_inputs
 from ipmfilter.model.layout import Layout, PyTree
-from ipmfilter.model.linearise import Batch, from_batch, with_float_inputs
+from ipmfilter.model.linearise import Batch, from_batch
 from ipmfilter.model.rows import screened_rows
 from ipmfilter.parts import noise
 from ipmfilter.parts.prior import may_be_diffuse

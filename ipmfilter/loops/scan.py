@@ -16,9 +16,10 @@ from ipmfilter.loops.filter_learner import FilterLearner
 from ipmfilter.loops.learner import Learner, Report
 from ipmfilter.loops.optax_learner import OptaxLearner
 from ipmfilter.loops.rounding import Doubts, doubts, status_of_rounding
+from ipmfilter.model.inputs import with_float_inputs
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Packed
-from ipmfilter.model.linearise import Batch, Model, with_float_inputs
+from ipmfilter.model.linearise import Batch, Model
 from ipmfilter.options import Options
 from ipmfilter.parts.initial import initial_state
 from ipmfilter.state import filter_states

@@ -12,9 +12,10 @@ from ipmfilter.loops.job import prepare
 from ipmfilter.loops.optax_learner import update_filter
 from ipmfilter.loops.rounding import Doubts
 from ipmfilter.loops.scan import FitResult, Loop, judged, shaped
+from ipmfilter.model.inputs import with_float_inputs
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Packed
-from ipmfilter.model.linearise import Batch, Model, with_float_inputs
+from ipmfilter.model.linearise import Batch, Model
 from ipmfilter.optimizers.adapter import Solve, as_transformation
 from ipmfilter.options import Options
 from ipmfilter.state import filter_states, only_filter_state

@@ -1,8 +1,6 @@
 """A batch of data and the model that explains it, as outputs and Jacobians of flat parameters."""
 
 import dataclasses
-import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from ipmfilter.control import is_traced, matvec, rarely, recomputed
-from ipmfilter.fingerprint import Keyed, fingerprint, is_forward_differentiable, is_reversible
 from ipmfilter.model.layout import Layout, PyTree
-from ipmfilter.model.likelihoods import Likelihood, Packed, likelihood_key
+from ipmfilter.model.likelihoods import Likelihood
+from ipmfilter.traces import is_forward_differentiable, is_reversible
 
 Model = Callable[[PyTree, Any], Any]
 
@@ -139,52 +137,6 @@ def finite_rows(inputs: PyTree) -> tuple[PyTree, Array]:
     return cleaned, jax.tree.reduce(jnp.logical_and, good)
 
 
-def row_like(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
-    """The shapes and dtypes of a row as the model gets it."""
-    leaves, structure = jax.tree.flatten(inputs)
-    leaves = [
-        jax.ShapeDtypeStruct(a.shape[1:], jax.dtypes.canonicalize_dtype(a.dtype)) for a in leaves
-    ]
-    wide = any(getattr(leaf, "dtype", None) == jnp.float64 for leaf in jax.tree.leaves(params))
-    for index, leaf in enumerate(leaves):
-        if jnp.issubdtype(leaf.dtype, jnp.floating) and not (wide and leaf.dtype == jnp.float32):
-            continue
-        trial = leaves.copy()
-        trial[index] = jax.ShapeDtypeStruct(leaf.shape, jnp.result_type(float))
-        try:
-            with warnings.catch_warnings(action="error"):
-                jax.eval_shape(lambda row: model(params, row), jax.tree.unflatten(structure, trial))
-        except (TypeError, ValueError, IndexError, Warning):
-            continue
-        leaves = trial
-    return jax.tree.unflatten(structure, leaves)
-
-
-def with_float_inputs(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
-    """Integers as floats, which cannot wrap around, and floats as wide as the parameters.
-
-    A leaf stays as it is if the model needs that, as it does an index.
-    """
-    cast = lambda leaf, like: jnp.asarray(leaf, like.dtype)
-    return jax.tree.map(cast, inputs, row_like(model, params, inputs))
-
-
-def keyed_model(
-    model: Model, params: PyTree, inputs: PyTree, packed: Packed, row_shape: tuple[int, ...]
-) -> tuple[Keyed, tuple[int, int]]:
-    """The model, known by what it and its likelihood compute; and (targets, outputs a target)."""
-    found = []
-
-    def predict(params: PyTree, row: PyTree) -> Any:
-        output = model(params, row)
-        found.append(outputs_a_target(output, row_shape, packed.unpack()))
-        return output
-
-    key = fingerprint(predict, params, row_like(model, params, inputs))
-    outputs = math.prod(row_shape), found[0]
-    return key.keying(model, likelihood_key(packed, outputs)), outputs
-
-
 def _params_at(layout: Layout, flat: Array) -> PyTree:
     mean = layout.unflatten(flat)
     if len(layout.sizes) > 1 and layout.size > _SMALL_MODEL:
@@ -213,11 +165,20 @@ def _trace(function: Callable[[Array], Array], layout: Layout) -> Any:
     return jax.make_jaxpr(function)(jax.ShapeDtypeStruct((layout.size,), layout.dtype))
 
 
+def _reverses(function: Callable[[Array], Array], layout: Layout) -> bool:
+    """A `while_loop` is no obstacle if the parameters do not enter it."""
+    try:
+        _trace(jax.grad(lambda flat: jnp.sum(function(flat))), layout)
+    except ValueError:
+        return False
+    return True
+
+
 def _mode(choice: str, outputs: int, function: Callable[[Array], Array], layout: Layout) -> str:
     if choice != "auto":
         return choice
     program = _trace(function, layout)
-    prefers = layout.size < outputs or not is_reversible(program)
+    prefers = layout.size < outputs or not (is_reversible(program) or _reverses(function, layout))
     return "forward" if prefers and is_forward_differentiable(program) else "reverse"
 
 
@@ -319,9 +280,8 @@ def from_function(
         if can_retry:
             # Reverse mode spreads one row's NaN to all rows. Forward mode does not.
             spoiled, reverse = ~jnp.isfinite(jnp.sum(jacobian)), jacobian
-            if (is_traced(spoiled) or spoiled) and is_forward_differentiable(
-                _trace(predict, layout)
-            ):
+            retries = is_traced(spoiled) or spoiled
+            if retries and is_forward_differentiable(_trace(predict, layout)):
                 jacobian = rarely(spoiled, lambda: by_columns(flat), lambda: reverse)
         value, shape = _unrounded(value, jacobian, flat, layout), (*rows.shape, classes)
         return Linearisation(value.reshape(shape), jacobian.reshape(*shape, -1))

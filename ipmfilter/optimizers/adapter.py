@@ -1,5 +1,6 @@
 """The optax face of the filter."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,9 @@ from ipmfilter import digits
 from ipmfilter.batch import solution
 from ipmfilter.blocks import learn_batch
 from ipmfilter.control import is_eager, only_if, saturating_add
-from ipmfilter.fingerprint import detached
+from ipmfilter.float64 import in_float64, may_widen, promoted
 from ipmfilter.frames import as_array, as_inputs
+from ipmfilter.magnitudes import needs_float64
 from ipmfilter.model.layout import Layout, PyTree, is_placeholder
 from ipmfilter.model.linearise import Batch, Problem
 from ipmfilter.optimizers.calls import BOTH_WAYS, passes_model, read_call
@@ -21,6 +23,7 @@ from ipmfilter.parts import first_batch, loss, penalty, prior
 from ipmfilter.parts.initial import initial_state, require_filter_state, resumed_state
 from ipmfilter.plan import Plan, make_plan
 from ipmfilter.state import FilterState, with_schema
+from ipmfilter.traces import detached
 
 #: The keyword by which `fit` and `solve` reach a filter inside any wrappers.
 REQUEST = "ipmfilter_request"
@@ -60,8 +63,6 @@ class _Update:
             request.keys.append(options.keyed(params, request.outputs).computes)
             return optax.tree.zeros_like(params), state
         updates = updates if request is None else None
-        if not (digits.is_wide(state) or request is None and _widens(state, params, extra)):
-            return _update(options, updates, state, params, extra, False)
 
         def wide(
             params: PyTree, state: FilterState, options: Options
@@ -71,18 +72,23 @@ class _Update:
             )
             return step, digits.closed(new)
 
-        return digits.in_float64(wide, params, state, options)
+        if digits.is_wide(state):
+            return in_float64(wide, params, state, options)
+        if request is None and _widens(state, params, extra):
+            with contextlib.suppress(TypeError):  # unless the model insists on float32
+                return in_float64(wide, params, state, options)
+        return _update(options, updates, state, params, extra, False)
 
 
 def _widens(state: FilterState, params: PyTree, extra: dict[str, Any]) -> bool:
     """Only in an eager call: a traced loop needs a state whose structure stays the same."""
-    if not (passes_model(extra) and is_eager((state, params)) and digits.may_widen(params)):
+    if not (passes_model(extra) and is_eager((state, params)) and may_widen(params)):
         return False
     if isinstance(batch := extra.get("batch"), Batch):
         x, y = as_inputs("x", batch.x), as_array("y", batch.y)
     else:
         x, y = None, as_array("target", extra.get("target"))
-    return digits.needs_float64(x, y.reshape(y.shape or 1)) and digits.can_be_widened(state)
+    return needs_float64(x, y.reshape(y.shape or 1)) and digits.can_be_widened(state)
 
 
 def _detached(extra: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +127,7 @@ def _update(
         own = jnp.where(given == state.sent, layout.flatten(layout.mean), mean)
         mean = jax.lax.stop_gradient(own) + (mean - jax.lax.stop_gradient(mean))
     if is_wide:
-        layout = Layout(Layout(digits.promoted(params), state.mean).params_at(mean), state.mean)
+        layout = Layout(Layout(promoted(params), state.mean).params_at(mean), state.mean)
     room, request, value = state.predictions, extra.get(REQUEST), extra.get("value")
     state = resumed_state(options, state, layout)._replace(mean=mean, predictions=None)
     if not (passes_model(extra) or grads is None or value is None or jnp.ndim(value)):

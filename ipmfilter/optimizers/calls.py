@@ -11,9 +11,10 @@ import optax
 from ipmfilter import sharding
 from ipmfilter.checks import require
 from ipmfilter.control import is_traced
-from ipmfilter.digits import without_wraparound
 from ipmfilter.frames import as_array, as_inputs, row_count, schema_of
+from ipmfilter.magnitudes import without_wraparound
 from ipmfilter.model import linearise
+from ipmfilter.model.inputs import with_float_inputs
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Gaussian, Likelihood
 from ipmfilter.model.linearise import Batch, Problem
@@ -153,6 +154,6 @@ def _checked_weights(weights: Any, y: Any) -> Any:
 def _read_batch(batch: Batch, layout: Layout, likelihood: Likelihood, mode: str) -> Problem:
     model, checked = batch.model, checked_batch(batch, layout.params, likelihood)
     x, *others = sharding.all_rows(checked[1:], sharding.row_axes(checked[1:], layout.params))
-    x = linearise.with_float_inputs(model, layout.params, without_wraparound(x))
+    x = with_float_inputs(model, layout.params, without_wraparound(x))
     problem = linearise.from_batch(Batch(model, x, *others), layout, likelihood, mode)
     return dataclasses.replace(problem, schema=schema_of(batch.x, batch.y, x))

@@ -19,6 +19,7 @@ from jax import Array, lax
 from ipmfilter import digits
 from ipmfilter.control import divide, rarely, saturating_add
 from ipmfilter.covariance.form import times
+from ipmfilter.float64 import in_float64
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.rows import Rows
 from ipmfilter.parts import first_rows, penalty
@@ -97,7 +98,7 @@ def next_epoch(state: PyTree, params: PyTree, since: PyTree = None) -> tuple[PyT
     structure = jax.tree.structure((state, params))
     state, params, since = unboxed((state, params, since))
     if digits.is_wide(state):
-        ends = digits.in_float64(_next_epoch_in_float64, params, state, since)
+        ends = in_float64(_next_epoch_in_float64, params, state, since)
     else:
         ends = _next_epoch(params, state, since)
     return jax.tree.unflatten(structure, jax.tree.leaves(ends))

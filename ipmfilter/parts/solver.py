@@ -15,9 +15,9 @@ import optax
 from jax import Array, lax
 
 from ipmfilter.control import divide, is_traced, matvec, norm, root_or_zero, vecmat
-from ipmfilter.fingerprint import is_forward_differentiable
 from ipmfilter.kernels.least_squares import dependent_columns, ridge
 from ipmfilter.kernels.observations import Observations
+from ipmfilter.traces import is_forward_differentiable
 
 # So few steps need not converge, so derivatives follow the steps instead of the optimum.
 _UNROLLED_UP_TO = 5

@@ -53,10 +53,9 @@ def _shares(mesh: Mesh) -> int:
 def mesh_context(arrays: Iterable[Any]) -> AbstractContextManager:
     """Leaves a mesh of explicit axes, unless one of these arrays is tied to it."""
     meshes = (jax.typeof(one).sharding.mesh for one in arrays if isinstance(one, jax.Array))
-    leaves = jax.sharding.get_abstract_mesh().explicit_axes and not any(
-        m.explicit_axes for m in meshes
-    )
-    return jax.set_mesh(None) if leaves else nullcontext()
+    if not jax.sharding.get_abstract_mesh().explicit_axes or any(m.explicit_axes for m in meshes):
+        return nullcontext()
+    return jax.set_mesh(None)
 
 
 def compile_chunks(run: Any, count: int, most: int | None, max_bytes: int, in_turn: bool) -> Chunks:

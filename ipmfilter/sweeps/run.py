@@ -16,11 +16,12 @@ from jax import Array
 from tqdm.auto import tqdm
 
 from ipmfilter.checks import require_count, require_key
-from ipmfilter.fingerprint import constants, digest
+from ipmfilter.fingerprint import digest
 from ipmfilter.sharding import whole
 from ipmfilter.sweeps.chunks import compile_chunks, mesh_context
 from ipmfilter.sweeps.folder import Folder
 from ipmfilter.sweeps.result import SweepResult
+from ipmfilter.traces import constants
 
 
 def sweep(
@@ -141,7 +142,7 @@ def _can_be_traced(labels: list[Any]) -> bool:
     if np.array_equal(narrow, exact) or exact.dtype.kind in "iu":
         return np.array_equal(narrow, exact)
     error, gaps = np.abs(narrow - exact), np.diff(exact, prepend=-np.inf, append=np.inf)
-    room = 1e-3 * np.minimum(np.minimum(gaps[1:], gaps[:-1]), 1e-3 * np.abs(exact))
+    room = np.minimum(np.minimum(gaps[1:], gaps[:-1]) / 50, 1e-6 * np.abs(exact))
     is_round = np.array([float(str(one)) for one in narrow]) == exact  # such as 1e12
     return not np.any((error > room) | (error > 0) & (exact % 1 == 0) & ~is_round)
 
