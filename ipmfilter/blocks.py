@@ -1,6 +1,7 @@
 """The step over a batch: in blocks of rows where a fast kernel gives the same, else row by row."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from jax import Array
 
 from ipmfilter.control import matvec, only_if, rarely, saturating_add
-from ipmfilter.covariance.full import block_rows, uses_lanes
+from ipmfilter.grouping import JACOBIAN_ENTRIES, Grouping, grouping
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations, scan_in_blocks
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.linearise import Problem
@@ -28,16 +29,23 @@ from ipmfilter.parts import (
 )
 from ipmfilter.parts.initial import before_any_row
 from ipmfilter.plan import Plan
+from ipmfilter.stages import in_stages
 from ipmfilter.state import FilterState
 from ipmfilter.step import Setting, keep_books, observations, review, reweight, step
 
-_JACOBIAN_ENTRIES = 2**24  # the most that are held at once, unless one row has more
-_BLOCKS_FROM, _PARTIAL_BLOCK = 8, 32  # in observations
+_BLOCKS_FROM = 8  # observations
+_GROWTH, _MARK_GROWTH = 16, 4  # of the stages; the second puts `penalty`'s marks between them
 
 
 class Learned(NamedTuple):
     innovations: Innovations
     predictions: Array  # (n, outputs a row), each made before its row was learned
+
+
+class Try(NamedTuple):
+    sound: Any
+    finish: Callable[[], tuple[FilterState, Learned]]
+    may_move: Array  # as in `step`, should the rows be taken in turn instead
 
 
 @jax.default_matmul_precision("highest")
@@ -83,7 +91,7 @@ def learn_batch(
 
     size = count = len(problem.data.target)
     if plan.iterations == 1 and state.covariance.learns:
-        size = max(1, _JACOBIAN_ENTRIES // (problem.outputs * layout.size))
+        size = max(1, JACOBIAN_ENTRIES // (problem.outputs * layout.size))
     state = state._replace(last_log_evidence=jnp.zeros_like(state.last_log_evidence))
     return problem.scan(learn_piece, state, size, jnp.broadcast_to(steps, (count,)))
 
@@ -145,33 +153,56 @@ def _by_rows(
     )
 
 
-def block_size(options: Options, form: Any, size: int, outputs: int) -> int:
-    """How many rows are best taken at once."""
-    if options.drifts:
-        return 1
-    if not form.exact:
-        return max(1, min(_PARTIAL_BLOCK // outputs, options.fading_rows))
-    rows = block_rows(size, outputs)
-    return rows if uses_lanes(size, outputs) else min(rows, options.fading_rows)
-
-
 def _in_blocks(setting: Setting, state: FilterState, rows: Rows) -> tuple[FilterState, Learned]:
     count, outputs = len(rows.target), rows.outputs[0].size
-    size = block_size(setting.options, state.covariance, len(state.mean), outputs)
-    if count <= size or not state.covariance.learns:
-        return _block(setting, state, rows)
-    return scan_in_blocks(functools.partial(_block, setting), state, rows, size)
+    sizes = grouping(setting.options, setting.plan, state.covariance, outputs, count)
+    if count <= sizes.sizes[0] or not state.covariance.learns:
+        return _block(setting, sizes, state, rows)
+    return scan_in_blocks(functools.partial(_block, setting, sizes), state, rows, sizes.sizes[0])
 
 
-def _block(setting: Setting, state: FilterState, rows: Rows) -> tuple[FilterState, Learned]:
-    """Tries the fast kernels. Whenever one might differ from the rows in turn, it takes those."""
-    options, plan, layout, _ = setting
-    before, form = state, state.covariance
+def _block(
+    setting: Setting, sizes: Grouping, state: FilterState, rows: Rows
+) -> tuple[FilterState, Learned]:
+    """Tries the fast kernels. Whenever one might differ from the rows in turn, it takes fewer."""
+    plan, form, count = setting.plan, state.covariance, len(rows.target)
     around, is_newton = epochs.newton_point(plan, state)
     around = around if plan.safeguards else setting.point
-    if len(rows.target) == 1 or (form.exact and rows.outputs.size < _BLOCKS_FROM):
+    if count == 1 or (form.exact and rows.outputs.size < _BLOCKS_FROM):
         return _by_rows(setting, state, rows, around, ~is_newton)
 
+    tries = functools.partial(_tries, setting, sizes.in_sum, around, is_newton)
+    if smaller := tuple(size for size in sizes.sizes[1:] if size < count):
+        growth = _MARK_GROWTH if penalty.refreshes_by_row(setting.options, plan) else _GROWTH
+        learn = functools.partial(_block, setting, Grouping(smaller))
+        first = lambda state, rows: tries(state, rows)[0]()[:2]
+        return in_stages(first, learn, smaller[0], growth, state, rows, _blank(plan, rows))
+
+    def attempt(first: Callable[[], Try], *others: Any) -> tuple[FilterState, Learned]:
+        sound, quickly, may_move = first()
+
+        def slowly() -> tuple[FilterState, Learned]:
+            if others:
+                return attempt(*others)
+            in_turn = _by_rows(setting, state, rows, around, may_move)
+            # Under `vmap` sound runs come here too, and a partial V depends on the grouping.
+            return in_turn if form.exact else optax.tree.where(sound, quickly(), in_turn)
+
+        return quickly() if sound is True else rarely(~sound, slowly, quickly)
+
+    return attempt(*tries(state, rows))
+
+
+def _blank(plan: Plan, rows: Rows) -> Learned:
+    zeros = jnp.zeros_like(rows.outputs).reshape(len(rows.target), -1)
+    return Learned(Innovations(*[zeros] * 4, zeros if plan.prior == "diffuse" else None), zeros)
+
+
+def _tries(
+    setting: Setting, in_sum: bool, around: Array, is_newton: Array, state: FilterState, rows: Rows
+) -> list[Callable[[], Try]]:
+    """One for each kernel that may take the whole block."""
+    options, plan, layout, _ = setting
     state = penalty.before_rows(options, plan, state, layout, rows.elapsed)
     form, outputs = state.covariance, setting.outputs(rows, state.mean)
     point = None if options.is_gaussian or around is state.mean else setting.outputs(rows, around)
@@ -181,7 +212,7 @@ def _block(setting: Setting, state: FilterState, rows: Rows) -> tuple[FilterStat
         new, shift, seen = form.condition(linear)
         return Attempt(True, seen, lambda: (new, shift))
 
-    def attempt(kernel: Any, *others: Any) -> tuple[FilterState, Learned]:
+    def attempt(kernel: Callable[[Observations], Attempt]) -> Try:
         sound, seen, finish = kernel(linear)
         if form.exact:
             sound &= _is_uneventful(setting, state, rows, linear, seen)
@@ -200,17 +231,10 @@ def _block(setting: Setting, state: FilterState, rows: Rows) -> tuple[FilterStat
             predictions = outputs.reshape(seen.correction.shape) + seen.correction
             return review(options, plan, after, linear, seen), Learned(seen, predictions)
 
-        def slowly() -> tuple[FilterState, Learned]:
-            if others:
-                return attempt(*others)
-            in_turn = _by_rows(setting, before, rows, around, may_move)
-            # Under `vmap` sound runs come here too, and a partial V depends on the grouping.
-            return in_turn if form.exact else optax.tree.where(sound, quickly(), in_turn)
+        return Try(sound, quickly, may_move)
 
-        return quickly() if sound is True else rarely(~sound, slowly, quickly)
-
-    kernels = form.block_kernels() if form.exact else [whole]
-    return attempt(*kernels[: None if plan.exact else 1])
+    kernels = [form.attempt_in_sum] if in_sum else form.block_kernels() if form.exact else [whole]
+    return [functools.partial(attempt, kernel) for kernel in kernels[: None if plan.exact else 1]]
 
 
 def _is_uneventful(
@@ -228,7 +252,7 @@ def _is_uneventful(
             linear = linear._replace(gate=robustness.gate(options, plan, state, rows, totals))
     if penalty.refreshes_by_row(options, plan):
         last = state.rows + jnp.sum(rows.elapsed > 0, dtype=jnp.int32) - 1
-        quiet &= ~penalty.passes_mark(state.rows + jnp.int32(rows.elapsed[0] > 0), last)
+        quiet &= ~penalty.passes_mark(state.rows + jnp.int32(jnp.any(rows.elapsed > 0)), last)
     kept = jnp.where(
         seen.is_finite() | (seen.weight == 0),
         linear.kept_weight(seen.innovation, seen.variance),

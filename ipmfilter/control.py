@@ -11,6 +11,8 @@ import optax
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from ipmfilter.backend import is_cpu
+
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,23 +56,46 @@ def only_if(needed: Array, change: Callable[[T], T], tree: T) -> T:
     return rarely(needed, lambda: optax.tree.where(needed, change(tree), tree), lambda: tree)
 
 
-def scan_where_positive(visit: Callable[[T, Array, Array], T], carry: T, values: Array) -> T:
-    """Folds `visit(carry, index, value)` over the positive values.
+def at_times(needed: Array, change: Callable[[T], T], tree: T) -> T:
+    """`only_if` for a cheap change. An accelerator would wait for the host to pick a branch."""
+    if is_cpu():
+        return only_if(needed, change, tree)
+    return optax.tree.where(needed, change(tree), tree)
 
-    A branch may copy the carry, so the idle ones are skipped about √n at a time.
-    `visit` must change nothing at a value of zero.
+
+def in_groups(rows: T, length: int) -> T:
+    """Splits the first axis of each array into groups of `length`, padded with zeros."""
+
+    def split(field: Array) -> Array:
+        padding = [(0, -len(field) % length)] + [(0, 0)] * (field.ndim - 1)
+        return jnp.pad(field, padding).reshape(-1, length, *field.shape[1:])
+
+    return jax.tree.map(split, rows)
+
+
+def ungrouped(groups: T, count: int) -> T:
+    return jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:])[:count], groups)
+
+
+def scan_where(
+    visit: Callable[[T, Any], tuple[T, Any]], carry: T, items: Any, wanted: Array, blank: Any = None
+) -> tuple[T, Any]:
+    """`lax.scan` that skips the items which no run wants. Their output is `blank`.
+
+    A branch may copy the carry, or wait for the host, so they are skipped about √n at a time.
     """
-    count, group = len(values), math.isqrt(len(values))
-    order = jnp.argsort(values <= 0)
-    items = [jnp.pad(a, (0, -count % group)).reshape(-1, group) for a in (order, values[order])]
+    count, group = len(wanted), math.isqrt(len(wanted))
 
-    def fold(step: Callable[..., T], carry: T, *items: Array) -> T:
-        def skipping(carry: T, item: Any) -> tuple[T, None]:
-            return rarely(jnp.any(item[1] > 0), lambda: step(carry, *item), lambda: carry), None
+    def fold(step: Callable[[T, Any], Any], blank: Any, carry: T, pairs: Any) -> tuple[T, Any]:
+        def skipping(carry: T, pair: Any) -> tuple[T, Any]:
+            return rarely(jnp.any(pair[1]), lambda: step(carry, pair), lambda: (carry, blank))
 
-        return lax.scan(skipping, carry, items)[0]
+        return lax.scan(skipping, carry, pairs)
 
-    return fold(functools.partial(fold, visit), carry, *items)
+    inner = functools.partial(fold, lambda carry, pair: visit(carry, pair[0]), blank)
+    blanks = jax.tree.map(lambda field: lax.broadcast(field, (group,)), blank)
+    carry, outputs = fold(inner, blanks, carry, in_groups((items, wanted), group))
+    return carry, ungrouped(outputs, count)
 
 
 def runs_side_by_side(tree: Any) -> int:
@@ -106,6 +131,8 @@ def computed_once(tree: T) -> T:
 
     On CPUs JAX 0.10 fuses through `optimization_barrier`, but no version repeats a division.
     """
+    if not is_cpu():
+        return lax.optimization_barrier(tree)
     return jax.tree.map(lambda x: x / jnp.where(jnp.isnan(x), x, 1), tree)
 
 
@@ -117,7 +144,7 @@ def _vector_product(first: Array, second: Array) -> Array:
 
 def matvec(matrix: Array, vector: Array) -> Array:
     """Contracts the last axis of `matrix` with `vector`."""
-    if vector.size <= FUSED_LENGTH and matrix.size >= _MANY_ROWS * vector.size:
+    if is_cpu() and vector.size <= FUSED_LENGTH and matrix.size >= _MANY_ROWS * vector.size:
         return functools.reduce(jnp.add, (matrix[..., i] * vector[i] for i in range(vector.size)))
     if vector.size <= FUSED_LENGTH or matrix.size == vector.size:
         return jnp.sum(matrix * lax.broadcast(vector, matrix.shape[:-1]), axis=-1)
@@ -156,6 +183,18 @@ def root_or_zero(square: Array) -> Array:
     """A square root whose gradient at zero is zero."""
     zero = square <= 0
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, square)))
+
+
+def unbiased_quotient(top: Array, bottom: Array) -> Array:
+    """An accelerator's division may be an ulp or two off, always the same way."""
+    rough = top / bottom
+    return rough if is_cpu() else rough + (top - rough * bottom) / bottom
+
+
+def unbiased_root(square: Array) -> Array:
+    """Likewise its square root."""
+    rough = jnp.sqrt(square)
+    return rough if is_cpu() else rough + (square - rough * rough) / (2 * rough)
 
 
 def saturating_add(counter: Array, amount: Array | int) -> Array:

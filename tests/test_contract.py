@@ -1,6 +1,7 @@
 """What every optimizer, covariance form and likelihood must do."""
 
 import contextlib
+import gc
 
 import chex
 import jax
@@ -54,12 +55,15 @@ def _quick_compilation():
 
 @contextlib.contextmanager
 def strictly():
+    gc.freeze()  # the search for leaks reads the whole heap after each trace
     with (
+        contextlib.ExitStack() as stack,
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
         jax.debug_nans(True),
         jax.checking_leaks(),
     ):
+        stack.callback(gc.unfreeze)
         yield
 
 

@@ -292,7 +292,7 @@ def test_memory_is_linear_in_a_rows_outputs():
 
 
 def test_a_batch_too_large_to_hold_is_learned_in_pieces(monkeypatch):
-    monkeypatch.setattr(ipmfilter.blocks, "_JACOBIAN_ENTRIES", 40)
+    monkeypatch.setattr(ipmfilter.blocks, "JACOBIAN_ENTRIES", 40)
     x, y = regression(47, 5)
     optimizer, start = ekf(noise_var=2.0, prior_var=0.1), jnp.full(5, 0.1)
     slopes = x * (1 - np.tanh(x @ start) ** 2)[:, None]

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import matvec, scan_where_positive, vecmat
+from ipmfilter.backend import is_cpu
+from ipmfilter.control import matvec, scan_where, vecmat
 from ipmfilter.covariance.form import Covariance
-from ipmfilter.kernels import gram, lanes, reflection
+from ipmfilter.kernels import gram, lanes, precision, reflection
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations
 from ipmfilter.kernels.roots import Eager, Root
 
-# Bounds on hᵀVh / λ, and on how much of it the block's earlier rows may cancel.
-_LARGEST_BLOCK_GAIN = 1e4
-_LARGEST_CANCELLATION = 300.0
 _LANES_UP_TO = 20
+_LONGEST_CHUNK = 1024  # in observations
 _REPACKED_BELOW = 128
 
 
@@ -29,7 +28,7 @@ class Full(NamedTuple):
     def whiten(self, vectors: Array) -> Array:
         if vectors.size == len(self.root):
             return matvec(self.root, vectors.ravel()).reshape(vectors.shape)
-        if len(self.root) < _REPACKED_BELOW:
+        if len(self.root) < _REPACKED_BELOW or not is_cpu():
             return vectors @ self.root.T
         # In this order a CPU repacks the vectors for its kernel, and not the far larger root.
         return jnp.moveaxis(lax.optimization_barrier(jnp.inner(self.root, vectors)), 0, -1)
@@ -53,6 +52,23 @@ class Full(NamedTuple):
         whiten = lambda rows: self.whiten(rows.jacobian.reshape(rows.weight.size, -1))
         return [lambda rows: self.attempt(rows, whiten(rows))]
 
+    def attempt_in_sum(self, rows: Observations) -> Attempt:
+        """For rows that need no turn of their own; see `precision.in_sum`."""
+        jacobian = rows.jacobian.reshape(rows.weight.size, -1)
+        fields = jacobian, rows.residual.ravel(), rows.weight.ravel()
+        sums = precision.normal_equations(self.whiten(fields[0]), *fields[1:])
+        return self._factored(precision.in_sum(sums, rows, self.colour))
+
+    def _factored(
+        self, found: precision.Factored, kept: Callable[[Array], "Full"] | None = None
+    ) -> Attempt:
+        def finish() -> tuple[Full, Array]:
+            return (kept or Full)(gram.solve_lower(found.lower, self.root)), self.colour(
+                found.shift
+            )
+
+        return Attempt(found.sound, found.seen, finish)
+
     def attempt(self, rows: Observations, whitened: Array, idle: Array | None = None) -> Attempt:
         """A block by matrix products. The root's `idle` rows see nothing, and stay as they are."""
         count, outputs, dimension = rows.jacobian.shape
@@ -60,24 +76,25 @@ class Full(NamedTuple):
         def keeping_idle(root: Array) -> Full:
             return Full(root if idle is None else jnp.where(idle[:, None], self.root, root))
 
+        chunk = max(1, min(max(dimension, 32), _LONGEST_CHUNK) // outputs)
+        if not is_cpu() and count > max(chunk, block_rows(dimension, outputs)):
+            return self._factored(precision.in_chunks(whitened, rows, idle, chunk), keeping_idle)
         if uses_lanes(dimension, outputs) and count > 2 * lanes.LANE_LENGTH:
             ran = lanes.run_lanes(whitened, rows, idle)
             turned = lambda: keeping_idle(jnp.linalg.cholesky(ran.covariance).T @ self.root)
             return Attempt(ran.sound, ran.seen, lambda: (turned(), self.colour(ran.shift)))
 
-        block = gram.factor_block(gram.gram(whitened), rows, largest_gain=_LARGEST_BLOCK_GAIN)
-        pivots = jnp.diag(block.lower) ** 2
+        block = gram.factor_block(gram.gram(whitened), rows, largest_gain=gram.LARGEST_GAIN)
 
         def finish() -> tuple[Full, Array]:
             coloured = self.colour(whitened)
-            downdate = block.downdate(jnp.eye(len(pivots), dtype=pivots.dtype))
+            downdate = block.downdate(jnp.eye(len(whitened), dtype=whitened.dtype))
             form = Full(gram.subtract_product(self.root, whitened, downdate @ coloured))
             if rows.decay is not None:
                 form = keeping_idle(form.inflate(rows.growth()[-1]).root)
             return form, vecmat(block.coefficients, coloured)
 
-        sound = jnp.all(jnp.diag(block.innovations) <= _LARGEST_CANCELLATION * pivots)
-        return Attempt(sound, block.seen, finish)
+        return Attempt(block.is_sound(), block.seen, finish)
 
     def information_root(self) -> Array:
         """G such that V⁻¹ = GᵀG."""
@@ -104,17 +121,17 @@ class Full(NamedTuple):
         """O(d²) for each amplitude that is not zero, and exact however large it is."""
         places = jnp.arange(len(offset))
 
-        def observe(
-            belief: tuple[Array, Array], index: Array, weight: Array
-        ) -> tuple[Array, Array]:
-            root, offset = belief
+        def observe(belief: tuple[Array, Array], item: Any) -> tuple[tuple[Array, Array], None]:
+            (root, offset), (index, weight) = belief, item
             column, away = root[:, index], offset[index]
             (turned,), gain, pivot = reflection.reflect(Eager(root), column, weight)
             moved = (offset - gain * away).at[index].set(away / (1 + weight * jnp.sum(column**2)))
             column = jnp.where((places == pivot) | (weight == 0), turned[:, index], 0)
-            return turned.at[:, index].set(column), moved
+            return (turned.at[:, index].set(column), moved), None
 
-        root, offset = scan_where_positive(observe, (self.root, offset), amplitude**2)
+        order = jnp.argsort(amplitude**2 <= 0)
+        weights = amplitude[order] ** 2
+        (root, offset), _ = scan_where(observe, (self.root, offset), (order, weights), weights > 0)
         return Full(root), offset
 
 
@@ -146,9 +163,7 @@ def uses_lanes(dimension: int, outputs: int) -> bool:
 
 
 def block_rows(dimension: int, outputs: int) -> int:
-    """How many rows `attempt` takes at its best."""
-    if uses_lanes(dimension, outputs):
-        return 64 * lanes.LANE_LENGTH
+    """How many rows `gram.factor_block` takes at its best."""
     observations = 32 if dimension < 384 else 64 if dimension < 1536 else 128
     return max(1, observations // outputs)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ipmfilter.backend import is_cpu
 from ipmfilter.checks import require_count
 from ipmfilter.covariance.form import Covariance, Form
 from ipmfilter.covariance.full import full
@@ -124,7 +125,7 @@ class _Span(NamedTuple):
 def _over_spans(visit: Callable[[T, _Span], T], carry: T, dimension: int, vectors: int) -> T:
     """Visits all parameters, on a CPU in pieces that stay in its cache."""
     width = max(_CACHED_ENTRIES // vectors, 512)
-    if jax.default_backend() != "cpu" or dimension < 2 * width:
+    if not is_cpu() or dimension < 2 * width:
         return visit(carry, _Span(0, dimension))
     whole = dimension // width - 1
     carry = lax.fori_loop(0, whole, lambda i, carry: visit(carry, _Span(i * width, width)), carry)

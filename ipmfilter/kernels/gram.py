@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from ipmfilter.backend import is_cpu
 from ipmfilter.control import matvec, root_or_zero, squared_norm, vecmat
 from ipmfilter.kernels.observations import Innovations, Observations
 
 _UNTHREADED_ENTRIES = 512
+# Bounds on hᵀVh / λ, and on how much of it a block's earlier rows may cancel.
+LARGEST_GAIN, _LARGEST_CANCELLATION = 1e4, 300.0
 
 
 def cholesky(matrix: Array) -> Array:
@@ -26,7 +29,8 @@ def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
     solve = functools.partial(solve_triangular, lower, lower=True, trans=int(transposed))
     size, columns = right.shape
     # In JAX 0.10 a batch of solves waits for free threads, which several CPU devices leave none of.
-    if size > 64 or columns > 64 or right.size <= _UNTHREADED_ENTRIES or jax.device_count() > 1:
+    is_small = size <= 64 and columns <= 64 and right.size > _UNTHREADED_ENTRIES
+    if not (is_small and is_cpu() and jax.device_count() == 1):
         return solve(right)
     # On larger systems OpenBLAS starts threads, which then spin and slow XLA's own for a while.
     width = _UNTHREADED_ENTRIES // size
@@ -38,7 +42,7 @@ def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
 
 def subtract_product(matrix: Array, lefts: Array, rights: Array) -> Array:
     """matrix - leftsᵀ rights. The transpose is made first, for a faster kernel on CPUs."""
-    return matrix - lax.optimization_barrier(lefts.T) @ rights
+    return matrix - (lax.optimization_barrier(lefts.T) if is_cpu() else lefts.T) @ rights
 
 
 def gram(vectors: Array) -> Array:
@@ -66,6 +70,10 @@ class Block(NamedTuple):
     decorrelate: Array  # (m, m): L⁻¹A
     coefficients: Array  # (m,): the mean shifts by Fᵀ Wᵀ coefficients
     seen: Innovations
+
+    def is_sound(self) -> Array:
+        pivots = jnp.diag(self.lower) ** 2
+        return jnp.all(jnp.diag(self.innovations) <= _LARGEST_CANCELLATION * pivots)
 
     def downdate(self, noise_root: Array) -> Array:
         """M such that F - Wᵀ M W F is the new root, under noise of the given Cholesky factor."""

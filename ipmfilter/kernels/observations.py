@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import MaybeNone, matvec, root_or_zero, vecmat
+from ipmfilter.control import MaybeNone, in_groups, matvec, root_or_zero, ungrouped, vecmat
 
 Carry = TypeVar("Carry")
 
@@ -105,14 +105,8 @@ def scan_in_blocks(
     """Scans over near-equal blocks of at most `size` rows, padded with zeros."""
     count = len(jax.tree.leaves(rows)[0])
     blocks = -(-count // size)
-    length = -(-count // blocks)
-
-    def split(field: Array) -> Array:
-        padding = [(0, blocks * length - count)] + [(0, 0)] * (field.ndim - 1)
-        return jnp.pad(field, padding).reshape(blocks, length, *field.shape[1:])
-
-    carry, outputs = lax.scan(visit, carry, jax.tree.map(split, rows))
-    return carry, jax.tree.map(lambda f: f.reshape(-1, *f.shape[2:])[:count], outputs)
+    carry, outputs = lax.scan(visit, carry, in_groups(rows, -(-count // blocks)))
+    return carry, ungrouped(outputs, count)
 
 
 def by_outputs(condition: Condition[Carry], size: int) -> Condition[Carry]:

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ipmfilter.control import unbiased_quotient, unbiased_root
 from ipmfilter.kernels.observations import Innovations, Observations, by_outputs
 from ipmfilter.kernels.roots import Pivot, Root
 
@@ -31,11 +32,15 @@ def reflect(root: SomeRoot, whitened: Any, weight: Array) -> tuple[SomeRoot, Arr
     spread = 1 + weight * variance
     informative = weight * variance > 0
     pivot, lead = root.largest(whitened)
-    length = jnp.copysign(jnp.sqrt(jnp.where(variance > 0, variance, 1)), lead)
+    length = unbiased_root(jnp.where(variance > 0, variance, 1))
+    length = jnp.where(lead < 0, -length, length)
 
-    seeing = jax.tree.map(lambda entry: entry / length, root.transposed_times(whitened))
-    span = jnp.where(informative, length + lead, jnp.inf)
-    mirror = jax.tree.map(lambda new, old: (new + old) / span, seeing, root.row(pivot))
+    # A mirror that is too long or too short by an ulp would scale V a little at every row.
+    seeing = jax.tree.map(lambda x: unbiased_quotient(x, length), root.transposed_times(whitened))
+    reflected = lambda new, old: unbiased_quotient(
+        jnp.where(informative, new + old, 0), length + lead
+    )
+    mirror = jax.tree.map(reflected, seeing, root.row(pivot))
     # Near 1, rsqrt's rounding leans one way, which would add up over millions of rows.
     slight = 1 - weight * variance / (spread + jnp.sqrt(spread))
     shrink = jnp.where(spread < 2, slight, lax.rsqrt(spread))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ipmfilter.backend import is_cpu
 from ipmfilter.control import FUSED_LENGTH, computed_once, matvec, squared_norm, vecmat
 from ipmfilter.kernels.gram import subtract_product
 
@@ -45,7 +46,7 @@ class Root(Protocol):
 
 def _largest(vector: Array) -> tuple[Array, Array]:
     sizes, places = jnp.abs(vector), jnp.arange(len(vector))
-    if len(vector) <= FUSED_LENGTH:
+    if len(vector) <= FUSED_LENGTH or not is_cpu():
         index = jnp.argmax(sizes)
         return index, jnp.sum(jnp.where(places == index, vector, 0))
     # Unlike argmax, this is vectorised. The margin allows for kernels that round differently.
@@ -80,6 +81,8 @@ class Eager(NamedTuple):
         return vecmat(vector, self.root)
 
     def row(self, index: Array) -> Array:
+        if len(self.root) > FUSED_LENGTH and not is_cpu():
+            return _row(self.root, index)
         if len(self.root) > FUSED_LENGTH:
             # A gather: after a slice, JAX 0.10 would copy the root instead of updating it in place.
             places = index * len(self.root) + jnp.arange(len(self.root))
@@ -89,6 +92,8 @@ class Eager(NamedTuple):
 
     def turn(self, left: Array, right: Array, pivot: Pivot) -> Self:
         left, factors = pivot.spread(left, jnp.arange(len(left)))
+        if not is_cpu():  # fused with a read of another row, the update could not be in place
+            left, right, factors = computed_once((left, right, factors))
         return self._replace(root=(self.root - jnp.outer(left, right)) * factors[:, None])
 
 

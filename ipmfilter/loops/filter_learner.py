@@ -11,6 +11,7 @@ from jax import Array, lax
 from ipmfilter.blocks import learn_batch
 from ipmfilter.control import recomputed, saturating_add
 from ipmfilter.covariance.full import Streaming
+from ipmfilter.entrywise import scan as entrywise
 from ipmfilter.kernels.roots import Deferred
 from ipmfilter.loops.learner import Report, grouped
 from ipmfilter.loops.pace import choose_pace
@@ -91,7 +92,8 @@ class FilterLearner:
         elif plan.defers:
             state, outputs = deferring(state, steps)
         else:
-            state, outputs = lax.scan(one_step, state, steps)
+            scan: Any = entrywise.scan if self.pace.in_one_kernel else lax.scan
+            state, outputs = scan(one_step, state, steps)
         state = state if may_solve else prior.leave(plan, state)
         state = state._replace(steps=saturating_add(carry.steps, -(-count // self.batch_size)))
         return state, Report(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from ipmfilter.entrywise import scan as entrywise
 from ipmfilter.loops.learner import Report, grouped
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Likelihood
@@ -71,6 +72,7 @@ class OptaxLearner:
         likelihood: Likelihood,
         *,
         resumed: bool,
+        runs: int,
     ):
         self.optimizer = optimizer
         self.model, self.likelihood, self.step_rows = data.model, likelihood, batch_size
@@ -79,6 +81,10 @@ class OptaxLearner:
         self.since, self.data = state if resumed else None, data
         wide = any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(params))
         self.dtype = jnp.float64 if wide else jnp.float32
+        size = sum(leaf.size for leaf in jax.tree.leaves(params))
+        self.scan: Any = (
+            entrywise.scan if entrywise.is_suitable(runs, size, self.dtype) else lax.scan
+        )
 
     def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
         def one_step(carry: Any, item: Any) -> tuple[Any, Report]:
@@ -87,7 +93,7 @@ class OptaxLearner:
             new, report, useful = learn(carry[0], carry[1], batch)
             return optax.tree.where(useful, new, carry), report
 
-        carry, report = lax.scan(one_step, carry, grouped(tuple(rows[1:]), self.step_rows))
+        carry, report = self.scan(one_step, carry, grouped(tuple(rows[1:]), self.step_rows))
         return carry, Report(
             report.predictions, jnp.sum(report.log_evidence), jnp.sum(report.skipped)
         )

@@ -194,7 +194,14 @@ def _learner(
     if options is None:
         state = state if resumed else loop.optimizer.value.init(params)
         return OptaxLearner(
-            loop.optimizer.value, params, state, data, batch_size, packed.unpack(), resumed=resumed
+            loop.optimizer.value,
+            params,
+            state,
+            data,
+            batch_size,
+            packed.unpack(),
+            resumed=resumed,
+            runs=loop.runs,
         )
     state = state if resumed else initial_state(options, params)
     most_rows = min(visits, (loop.record_every or visits) * batch_size)

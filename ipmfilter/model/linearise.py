@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ipmfilter.backend import is_cpu
 from ipmfilter.control import is_traced, matvec, rarely, recomputed
 from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.likelihoods import Likelihood
@@ -139,7 +140,7 @@ def finite_rows(inputs: PyTree) -> tuple[PyTree, Array]:
 
 def _params_at(layout: Layout, flat: Array) -> PyTree:
     mean = layout.unflatten(flat)
-    if len(layout.sizes) > 1 and layout.size > _SMALL_MODEL:
+    if len(layout.sizes) > 1 and layout.size > _SMALL_MODEL and is_cpu():
         # Fused into their concatenation, the leaves' gradients would not be vectorised.
         mean = lax.optimization_barrier(mean)
     return layout.params_from(mean)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ipmfilter.control import divide, only_if, root_or_zero
+from ipmfilter.control import at_times, divide, only_if, root_or_zero
 from ipmfilter.covariance.form import pseudo_observe
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.likelihoods import Gaussian
@@ -75,7 +75,7 @@ def calibrate(
         return _follow_features(options, state, rows)
     young = state.prior.calibration.rows < CALIBRATION_ROWS
     scaled = lambda _: _scale_leaves(options, plan, state, _trusted(options, state, rows), sizes)
-    unit, calibration = only_if(young, scaled, (state.prior.unit, state.prior.calibration))
+    unit, calibration = at_times(young, scaled, (state.prior.unit, state.prior.calibration))
     return state._replace(prior=state.prior._replace(unit=unit, calibration=calibration))
 
 

@@ -278,13 +278,24 @@ def log_evidence(seen: Innovations, pooled: bool) -> Array:
 def learn_running(
     noise: Noise, seen: Innovations, share: Array, forgetting: Array | None, floor: Array
 ) -> Noise:
-    """λ = Σ r² / Σ (1 - leverage), over the residuals r that are left after learning."""
+    """λ = Σ r² / Σ (1 - leverage), over the residuals r that are left after learning.
+
+    A batch's rows all count as its typical row, so their order in it does not matter.
+    """
     gain, observed = seen.weight * seen.variance, seen.weight > 0
-    total = lambda values: by_slot(jnp.sum(values, axis=0))
+    total = lambda values: by_slot(jnp.sum(jnp.where(observed, values, 0), axis=0))
+    count, squares = (
+        total(jnp.ones_like(gain)),
+        total(seen.weight * seen.innovation**2 / (1 + gain)),
+    )
+    if gain.size == len(count):
+        gain, share = total(gain), share[0]
+    else:
+        gain = jnp.expm1(divide(total(jnp.log1p(gain)), count))
+        share = divide(total(share), count, 1)
     # A row from an earlier epoch already has leverage, though less where its Jacobian has moved.
     fresh = jnp.exp(-gain * (1 - share) / share)
-    squares = total(seen.weight / share * (seen.innovation / (1 + gain)) ** 2)
-    added = total(jnp.where(observed, fresh / (1 + gain), 0))
+    squares, added = squares / (share * (1 + gain)), count * fresh / (1 + gain)
     variance, counted = noise.variance[: len(added)], noise.totals[0, : len(added)]
     if forgetting is not None:
         counted *= forgetting ** jnp.sum(by_slot(observed), axis=0, dtype=counted.dtype)

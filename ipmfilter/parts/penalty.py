@@ -32,7 +32,8 @@ _NOISE_ROUNDS = 12
 _LARGEST_DROP = 1e-3
 # The counts of rows at which a refresh is due. They thin out as λ settles, and the late ones fall
 # between blocks.
-_MARKS = np.unique(np.r_[1.25 ** np.arange(34) - 1, 2048 * 4 ** np.arange(10)].astype(np.int32))
+_LATE_MARKS = 128 * np.r_[1:7, 8, 10, 12, 16 * 4 ** np.arange(10)]
+_MARKS = np.unique(np.r_[1.25 ** np.arange(22) - 1, _LATE_MARKS].astype(np.int32))
 
 
 class Held(NamedTuple):
@@ -110,7 +111,7 @@ def before_rows(
 ) -> FilterState:
     if not refreshes_by_row(options, plan):
         return state
-    due = passes_mark(state.rows, state.rows) & (elapsed[0] > 0)
+    due = passes_mark(state.rows, state.rows) & jnp.any(elapsed > 0)
     return only_if(due, lambda state: refresh(options, plan, state, layout), state)
 
 
