@@ -33,9 +33,6 @@ from ipmfilter.stages import in_stages
 from ipmfilter.state import FilterState
 from ipmfilter.step import Setting, keep_books, observations, review, reweight, step
 
-_BLOCKS_FROM = 8  # observations
-_GROWTH, _MARK_GROWTH = 16, 4  # of the stages; the second puts `penalty`'s marks between them
-
 
 class Learned(NamedTuple):
     innovations: Innovations
@@ -168,15 +165,15 @@ def _block(
     plan, form, count = setting.plan, state.covariance, len(rows.target)
     around, is_newton = epochs.newton_point(plan, state)
     around = around if plan.safeguards else setting.point
-    if count == 1 or (form.exact and rows.outputs.size < _BLOCKS_FROM):
+    if count <= sizes.by_rows:
         return _by_rows(setting, state, rows, around, ~is_newton)
 
     tries = functools.partial(_tries, setting, sizes.in_sum, around, is_newton)
     if smaller := tuple(size for size in sizes.sizes[1:] if size < count):
-        growth = _MARK_GROWTH if penalty.refreshes_by_row(setting.options, plan) else _GROWTH
-        learn = functools.partial(_block, setting, Grouping(smaller))
+        breaks = penalty.LATE_MARKS if penalty.refreshes_by_row(setting.options, plan) else ()
+        learn = functools.partial(_block, setting, sizes._replace(sizes=smaller, in_sum=False))
         first = lambda state, rows: tries(state, rows)[0]()[:2]
-        return in_stages(first, learn, smaller[0], growth, state, rows, _blank(plan, rows))
+        return in_stages(first, learn, smaller[0], breaks, state, rows, _blank(plan, rows))
 
     def attempt(first: Callable[[], Try], *others: Any) -> tuple[FilterState, Learned]:
         sound, quickly, may_move = first()

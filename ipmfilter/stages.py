@@ -4,7 +4,7 @@ A filter's first rows change its belief too much for one factorisation. Each lat
 from a belief that holds a fair share of its own information, and usually needs one try.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -16,32 +16,25 @@ from ipmfilter.control import in_groups, rarely, scan_where, ungrouped
 from ipmfilter.model.rows import Rows
 
 State = TypeVar("State")
-_PLAIN_UP_TO = 16  # smaller blocks
+_GROWTH = 16
 
 
 def in_stages(
     attempt: Callable[[State, Rows], tuple[Array, Callable[[], tuple[State, Any]]]],
     smaller: Callable[[State, Rows], tuple[State, Any]],
     size: int,
-    growth: int,
+    breaks: Iterable[int],
     state: State,
     rows: Rows,
     blank: Any,
 ) -> tuple[State, Any]:
     """`attempt` says whether it is sound, and how to finish. `smaller` takes any `size` rows.
 
-    Both give each row an output. `blank` has the shapes of those.
+    Both give each row an output, and `blank` has the shapes of those. A stage ends at each of the
+    `breaks`, which count rows.
     """
     count = len(rows.target)
     blocks, places = -(-count // size), jnp.arange(count, dtype=jnp.int32) // size
-    if blocks <= _PLAIN_UP_TO:
-
-        def in_blocks() -> tuple[State, Any]:
-            end, outputs = lax.scan(smaller, state, in_groups(rows, size))
-            return end, ungrouped(outputs, count)
-
-        sound, finish = attempt(state, rows)
-        return rarely(~sound, in_blocks, finish)
 
     def stage(state: State, outputs: Any, done: Array, aim: Array, end: Array) -> Any:
         """Tries the blocks from `done` up to `aim`, or else takes those up to `end` in turn."""
@@ -66,6 +59,7 @@ def in_stages(
     def advance(last: Any, ends: tuple[Array, Array]) -> tuple[Any, None]:
         return rarely(last[2] < blocks, lambda: stage(*last, *ends), lambda: last), None
 
-    ends = [growth**power for power in range(blocks.bit_length()) if growth**power < blocks]
+    marked = {row // size for row in breaks if row % size == 0}
+    ends = sorted(end for end in marked | {_GROWTH**n for n in range(8)} if end < blocks)
     plan = np.int32([blocks, *ends[1:], blocks]), np.int32([*ends, blocks])
     return lax.scan(advance, (state, blank, jnp.int32(0)), plan)[0][:2]

@@ -14,7 +14,8 @@ from ipmfilter.kernels import gram, lanes, precision, reflection
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations
 from ipmfilter.kernels.roots import Eager, Root
 
-_LANES_UP_TO = 20
+_LANES_UP_TO = 20  # parameters
+LANES_BEYOND = 2 * lanes.LANE_LENGTH  # rows
 _LONGEST_CHUNK = 1024  # in observations
 _REPACKED_BELOW = 128
 
@@ -79,7 +80,7 @@ class Full(NamedTuple):
         chunk = max(1, min(max(dimension, 32), _LONGEST_CHUNK) // outputs)
         if not is_cpu() and count > max(chunk, block_rows(dimension, outputs)):
             return self._factored(precision.in_chunks(whitened, rows, idle, chunk), keeping_idle)
-        if uses_lanes(dimension, outputs) and count > 2 * lanes.LANE_LENGTH:
+        if uses_lanes(dimension, outputs) and count > LANES_BEYOND:
             ran = lanes.run_lanes(whitened, rows, idle)
             turned = lambda: keeping_idle(jnp.linalg.cholesky(ran.covariance).T @ self.root)
             return Attempt(ran.sound, ran.seen, lambda: (turned(), self.colour(ran.shift)))

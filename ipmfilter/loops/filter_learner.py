@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -120,9 +121,13 @@ class FilterLearner:
             state, outputs = one_step(with_matrix(state, constant), item)
             return with_matrix(state, None), outputs
 
-        state = state._replace(covariance=Streaming(opened, jnp.ones((), self.layout.dtype)))
+        noise, form = state.noise, Streaming(opened, jnp.ones((), self.layout.dtype))
+        state = state._replace(
+            covariance=form, noise=noise.narrowed(math.prod(self.plan.row_shape))
+        )
         state, outputs = lax.scan(advance, with_matrix(state, None), items)
-        state = state._replace(covariance=with_matrix(state, constant).covariance.close())
+        form = with_matrix(state, constant).covariance.close()
+        state = state._replace(covariance=form, noise=state.noise.widened(noise))
         return review(self.options, self.plan, state), outputs
 
     def next_epoch(self, carry: FilterState) -> FilterState:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import optax
@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from ipmfilter.checks import require_count, require_key
 from ipmfilter.control import runs_side_by_side
+from ipmfilter.loops.batch_size import automatic_batch_size
 from ipmfilter.loops.feeding import Feeder
 from ipmfilter.loops.job import prepare
 from ipmfilter.loops.progress import fit_with_progress
@@ -28,7 +29,7 @@ def fit(
     x: Any,
     y: Any,
     *,
-    batch_size: int = 1,
+    batch_size: int | Literal["auto"] = 1,
     epochs: int = 1,
     key: Array | None = None,
     state: PyTree = None,
@@ -49,7 +50,8 @@ def fit(
         params: where to start.
         x: the inputs: an array, a data frame, a list, or a dict or tuple of those.
         y: the targets, one a row. NaN means not observed.
-        batch_size: rows a step. A last, shorter batch is kept.
+        batch_size: rows a step. A last, shorter batch is kept. "auto" sizes it for the least time
+            to a good answer on this backend.
         epochs: passes over the data. A filter still counts each row once.
         key: shuffles the rows, anew each epoch. Without it they go in order.
         state: a state to resume from.
@@ -68,7 +70,8 @@ def fit(
         >>> print(f"{result.params['slope']:.3f}")
         2.000
     """
-    job = prepare(optimizer, model, params, state, likelihood, batch_size)
+    is_auto = isinstance(batch_size, str) and batch_size == "auto"
+    job = prepare(optimizer, model, params, state, likelihood, 1 if is_auto else batch_size)
     if record is not None and record_every is None:
         raise ValueError("`record` needs `record_every`, the number of steps between records.")
     if draws is not None and (key is None or epochs != 1):
@@ -82,6 +85,8 @@ def fit(
     )
     rows = job.rows(params, state, x, y, weights)
     job = job.with_loop(runs=runs_side_by_side((job.options, params, state, rows.arrays, key)))
+    if is_auto:
+        job = job.with_loop(batch_size=automatic_batch_size(job, params, rows.arrays[1]))
     if progress:
         result = fit_with_progress(job, params, state, Batch(model, *rows.arrays), key)
     else:

@@ -174,7 +174,7 @@ def prepare(
     params: PyTree,
     state: PyTree,
     likelihood: Likelihood | None,
-    batch_size: int,
+    batch_size: Any,
 ) -> Job:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(

@@ -50,6 +50,19 @@ class Noise(NamedTuple):
         mean = self.weight + share * (divide(total, count.astype(total.dtype)) - self.weight)
         return self._replace(weight=mean, weighted=weighted)
 
+    def narrowed(self, outputs: int) -> "Noise":
+        """A running estimate's slots in use. Over many runs, the others would fill the cache."""
+        if self.totals is None:
+            return self
+        used = slots_used(outputs)
+        return self._replace(variance=self.variance[:used], totals=self.totals[:, :used])
+
+    def widened(self, like: "Noise") -> "Noise":
+        if self.totals is None:
+            return self
+        variance, totals = put(like.variance, self.variance), put(like.totals, self.totals)
+        return self._replace(variance=variance, totals=totals)
+
     def shares(self) -> Array:
         feeds = self.feeds.astype(self.variance.dtype)
         return feeds / jnp.maximum(jnp.sum(feeds, axis=0, keepdims=True), 1)
@@ -299,12 +312,17 @@ def learn_running(
     variance, counted = noise.variance[: len(added)], noise.totals[0, : len(added)]
     if forgetting is not None:
         counted *= forgetting ** jnp.sum(by_slot(observed), axis=0, dtype=counted.dtype)
-    kept = 1 + counted * ((1 + counted) / (1 + counted + added)) ** (_RECENCY / (1 + _RECENCY))
+    kept = 1 + counted * _power((1 + counted) / (1 + counted + added), _RECENCY / (1 + _RECENCY))
     # An average would shed a first guess that is far too large only slowly.
     excess = jnp.clip(_FAR_BELOW * divide(squares, added, 1), 1e-12, 1)
-    shed = excess ** (added / (kept + added) * jnp.exp(-counted / _GUESS_LASTS))
+    shed = _power(excess, added / (kept + added) * jnp.exp(-counted / _GUESS_LASTS))
     variance = jnp.maximum(
         variance * shed * (kept + squares) / (kept + added), jnp.minimum(floor, variance)
     )
     totals = put(noise.totals, jnp.broadcast_to(kept + added - 1, (2, len(added))))
     return noise._replace(variance=put(noise.variance, variance), totals=totals)
+
+
+def _power(base: Array, exponent: Array | float) -> Array:
+    """Unlike `**`, this is vectorised on a CPU."""
+    return jnp.exp(exponent * jnp.log(base))

@@ -32,8 +32,8 @@ _NOISE_ROUNDS = 12
 _LARGEST_DROP = 1e-3
 # The counts of rows at which a refresh is due. They thin out as λ settles, and the late ones fall
 # between blocks.
-_LATE_MARKS = 128 * np.r_[1:7, 8, 10, 12, 16 * 4 ** np.arange(10)]
-_MARKS = np.unique(np.r_[1.25 ** np.arange(22) - 1, _LATE_MARKS].astype(np.int32))
+LATE_MARKS = tuple(128 * n for n in (*range(1, 7), 8, 10, 12, *(16 * 4**k for k in range(10))))
+_MARKS = np.unique(np.r_[1.25 ** np.arange(22) - 1, LATE_MARKS].astype(np.int32))
 
 
 class Held(NamedTuple):
