@@ -4,6 +4,7 @@ Each takes a model, a start, x, y and the two variances. It returns the one-step
 predictions and the final mean.
 """
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 Model = Callable[[Array, Array], Array]
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec({"cuthbert": "cuthbertlib"}.get(name, name)) is not None
 
 
 def hand_scan(

@@ -19,18 +19,36 @@ SIZES = {
     "linear": (4, 11, 16, 29, 64, 256, 700, 1024, 2048),
     "mlp": (11, 51, 201, 501, 1001, 2001, 3991),
     "batched": (501, 1001),
+    "large": (201, 501),
     "sweep": (2, 4, 8),
 }
+# On a GPU the rivals' loops take most of the time, so there are fewer sizes.
+GPU_SIZES = {
+    "linear": (4, 64, 256, 1024),
+    "mlp": (51, 501),
+    "large": (501,),
+    "sweep": (4, 8),
+    "wide sweep": (4,),
+}
+_HAND_ROWS = 200_003
+LIBRARIES = "dynamax", "cuthbert", "padasip", "river", "statsmodels", "bayesianbandits"
 NAMES = {
     "linear": "kalman",
     "mlp": "ekf, MLP",
     "batched": "ekf, batches of 32",
+    "large": "ekf, batches of 512",
     "sweep": "ekf, 1,000 seeds",
+    "wide sweep": "ekf, 100,000 seeds",
 }
 
 
 def targets(kind: str, size: int) -> tuple[float, float]:
     """The goals against the fastest library and the hand scan."""
+    if jax.default_backend() != "cpu":
+        linear = {4: 1000, 64: 300, 256: 100}.get(size, 15)
+        return 10, {"linear": linear, "mlp": 0.7, "large": 1.5, "sweep": 8}.get(kind, 5)
+    if kind == "large":
+        return 10, 3
     if kind == "linear":
         return (5, 0.5) if size < 16 else (10, 1) if size < 256 else (50, 2)
     if kind == "mlp":
@@ -39,13 +57,16 @@ def targets(kind: str, size: int) -> tuple[float, float]:
 
 
 def rows_for(kind: str, size: int) -> int:
+    if kind == "large":
+        return 16 * 512
+    if kind == "linear" and jax.default_backend() != "cpu":
+        return min(2**20, 2**27 // size) + 3
     rows = {
         "linear": np.clip(2e7 / size**1.3, 6000, 2e5),
         "mlp": np.clip(5e8 / size**2, 1000, 2e4),
         "batched": max(1000, 1e9 / size**2),
-        "sweep": 500,
     }
-    return int(rows[kind]) + 3
+    return int(rows.get(kind, 500)) + 3
 
 
 def ours(model: Any, start: Any, x: Any, y: Any, batch_size: int = 1, **options: Any) -> Any:
@@ -65,20 +86,22 @@ def time_libraries(work: Workload) -> dict[str, tuple[float, np.ndarray]]:
     """Seconds a row, and predictions. Most take O(d³) a row, so they get only the first rows."""
     size, runs = len(work.start), work.rows // work.y.shape[-1]
     steps = int(np.clip(1e9 / (size**3 + 3000) / runs, 2, 20_000))
+    if jax.default_backend() != "cpu":  # enough to hide the cost of the call
+        steps = int(np.clip(steps, 50, 2000))
     short, times = work.head(steps * work.batch_size), {}
-    for peer in peers.dynamax, peers.cuthbert:
-        timing = time_jax(peer, short)
-        times[peer.__name__] = timing.seconds, timing.output
-    if work.kind == "linear":
-        for peer in peers.padasip, peers.river, peers.statsmodels, peers.bayesianbandits:
+    for name in filter(peers.is_installed, LIBRARIES):
+        peer = getattr(peers, name)
+        if name in LIBRARIES[:2]:
+            timing = time_jax(peer, short)
+            times[name] = timing.seconds, timing.output
+        elif work.kind == "linear":
             rows = {
                 "river": int(np.clip(2e8 / size**2, 30, 3000)),
                 "bayesianbandits": min(steps, 300),
-            }.get(peer.__name__, min(steps, 5000))
+            }.get(name, min(steps, 5000))
             x, y = (np.asarray(array[:rows], float) for array in (work.x, work.y))
             predictions = peer(x, y)[0]
-            seconds = best_time(functools.partial(peer, x, y), 0.3)
-            times[peer.__name__] = seconds / rows, predictions
+            times[name] = best_time(functools.partial(peer, x, y), 0.3) / rows, predictions
     return times
 
 
@@ -90,7 +113,8 @@ def bandwidth(size: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=list(SIZES), help=f"some of {list(SIZES)}")
+    sizes = SIZES if jax.default_backend() == "cpu" else GPU_SIZES
+    parser.add_argument("kinds", nargs="*", default=list(sizes), help=f"some of {list(sizes)}")
     kinds = parser.parse_args().kinds
     if jax.default_backend() != "cpu":  # or the rivals' answers would be rounded
         jax.config.update("jax_default_matmul_precision", "highest")
@@ -112,11 +136,12 @@ def main() -> None:
     libraries = []
 
     def row(kind: str, size: int) -> list[Any]:
-        work = workloads.make(kind, size, rows_for(kind, size))
-        own, hand = time_jax(ours, work), time_jax(peers.hand_scan, work)
+        seeds = 100_000 if kind == "wide sweep" else 1000
+        work = workloads.make(kind.split()[-1], size, rows_for(kind, size), seeds)
+        own, hand = time_jax(ours, work), time_jax(peers.hand_scan, work.head(_HAND_ROWS))
         defaults = time_jax(ours, work, noise_var=None, prior_var=None)
         others = time_libraries(work)
-        fastest = min(others, key=lambda name: others[name][0])
+        fastest = min(others, key=lambda name: others[name][0], default=None)
         answers = [hand.output, *(predictions for _, predictions in others.values())]
         if kind != "linear":  # a network's path amplifies rounding errors
             answers = [answer[..., :256] for answer in answers]
@@ -124,12 +149,11 @@ def main() -> None:
             work.y
         )
         assert apart < 0.02, f"the answers differ by {apart} on {kind} {size}"
-        speedups = others[fastest][0] / own.seconds, hand.seconds / own.seconds
+        rival = np.nan if fastest is None else others[fastest][0]
+        speedups = rival / own.seconds, hand.seconds / own.seconds
         ratios[kind].append((size, *speedups))
-        libraries.append(
-            [NAMES[kind], size, *(seconds * 1e6 for seconds, _ in others.values())]
-            + [None] * (6 - len(others))
-        )
+        times = (others[name][0] * 1e6 if name in others else None for name in LIBRARIES)
+        libraries.append([NAMES[kind], size, *times])
         marked = [
             f"{r:.3g} ({goal:g})" if r >= goal else f"**{r:.3g}** ({goal:g})"
             for r, goal in zip(speedups, targets(kind, size), strict=True)
@@ -164,11 +188,8 @@ def main() -> None:
         "share",
         "apart",
     ]
-    page.table(header, (row(kind, size) for kind in kinds for size in SIZES[kind]))
-    page.table(
-        ["work", "d", "dynamax", "cuthbert", "padasip", "river", "statsmodels", "bayesianbandits"],
-        libraries,
-    )
+    page.table(header, (row(kind, size) for kind in kinds for size in sizes[kind]))
+    page.table(["work", "d", *LIBRARIES], libraries)
 
     figure, axes = new_figure(2)
     for column, (ax, rival) in enumerate(
@@ -180,7 +201,7 @@ def main() -> None:
         ax.set(xlabel="parameters", ylabel=f"times faster than {rival}")
     axes[0].legend()
     page.figure(figure, "Speed ratios")
-    if kinds == list(SIZES):
+    if kinds == list(sizes):
         page.save()
 
 

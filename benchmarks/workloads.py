@@ -42,7 +42,7 @@ def sigmoid(theta: Array, x: Array) -> Array:
 
 
 def make(kind: str, size: int, rows: int, seeds: int = 1000, dtype: Any = np.float32) -> Workload:
-    """`kind` is linear, mlp, batched (an MLP in batches of 32) or sweep."""
+    """`kind` is linear, mlp, batched or large (an MLP in batches of 32 or 512), or sweep."""
     random = np.random.default_rng(size)
     start, noise = np.zeros(size), random.normal(size=(seeds, rows) if kind == "sweep" else rows)
     if kind == "linear":
@@ -56,4 +56,4 @@ def make(kind: str, size: int, rows: int, seeds: int = 1000, dtype: Any = np.flo
         model, y = mlp, np.sin(x[:, 0]) + x[:, 1] * x[:, 2] / 2 + noise
         start = random.normal(size=size) / size**0.25 / 2
     arrays = (jnp.asarray(array, dtype) for array in (start, x, y))
-    return Workload(kind, model, *arrays, 32 if kind == "batched" else 1)
+    return Workload(kind, model, *arrays, {"batched": 32, "large": 512}.get(kind, 1))

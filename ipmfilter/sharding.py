@@ -1,14 +1,19 @@
-"""Arrays that are split over devices. The filter takes rows in order, so it gathers them."""
+"""Arrays that are split over devices. Rows are gathered, and large sums over them shared out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ipmfilter.control import is_traced
+from ipmfilter.control import in_groups, is_traced
 
 Axes = tuple[str, ...]
+
+#: The mesh and the axes that the rows of the current call came split over, if any.
+_split = jax.make_user_context(None)
 
 
 def whole(tree: Any) -> Any:
@@ -62,3 +67,32 @@ def own_rows(rows: Array, axes: Axes) -> Array:
         return rows
     count = len(rows) // lax.axis_size(axes)
     return lax.dynamic_slice_in_dim(rows, lax.axis_index(axes) * count, count)
+
+
+def sharing_sums(target: Any, params: Any) -> Any:
+    """A context in which `summed` uses the devices that hold this call's targets."""
+    split: Any = None
+    if axes := row_axes(target, params):
+        split = None, axes
+    elif isinstance(target, jax.Array) and any((sharding := jax.typeof(target).sharding).spec[:1]):
+        names = sharding.spec[0]
+        split = sharding.mesh, names if isinstance(names, tuple) else (names,)
+    return _split(split)
+
+
+def summed(function: Callable[..., Array], shared: Array, *rows: Array) -> Array:
+    """`function(shared, *rows)`, a sum over gathered rows to which rows of zeros add nothing."""
+    if _split.value is None:
+        return function(shared, *rows)
+    mesh, axes = _split.value
+
+    def in_shares(shared: Array, *rows: Array) -> Array:
+        shares = in_groups(rows, -(-len(rows[0]) // lax.axis_size(axes)))
+        number, last = lax.axis_index(axes), len(shares[0]) - 1
+        part = function(shared, *(field[jnp.minimum(number, last)] for field in shares))
+        return lax.psum(jnp.where(number <= last, part, 0), axes)
+
+    if mesh is None:
+        return in_shares(shared, *rows)
+    whole = PartitionSpec()
+    return jax.shard_map(in_shares, mesh=mesh, in_specs=whole, out_specs=whole)(shared, *rows)

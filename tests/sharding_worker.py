@@ -4,6 +4,7 @@ sharding_worker.py CHECK [PORT RANK FOLDER]: with a port, as one of two processe
 """
 
 import pathlib
+import re
 import sys
 
 import jax
@@ -84,8 +85,22 @@ def check_mesh(kind):
         assert_allclose(scaled["value"], 8)
 
 
+def check_one_sum(split):
+    """Each device multiplies its own rows of a large batch, and they add one matrix."""
+    x = random.normal(size=(4300, 64)).astype(np.float32) / 8
+    arrays = jnp.zeros(64), x, np.tanh(x.sum(1)) + x[:, 0] ** 2, np.ones(4300, np.float32)
+    for call in CALLS["batch"], by_loop(fit, ekf(), curve, batch_size=301), CALLS["solve"]:
+        program, given = split(call, *arrays)
+        lowered = jax.jit(program).lower(*given)
+        sums = re.findall(r"all_reduce.*?: \(tensor<(\w+)>", lowered.as_text(), re.DOTALL)
+        assert set(sums) == {"64x65xf32"}, sums
+        assert_allclose(lowered.compile()(*given), jax.jit(call)(*arrays), atol=1e-4)
+
+
 def explicit():
     check_mesh(AxisType.Explicit)
+    rows = NamedSharding(jax.make_mesh((2,), ("rows",), (AxisType.Explicit,)), ROWS)
+    check_one_sum(lambda call, p, *arrays: (call, (p, *jax.device_put(arrays, rows))))
 
 
 def automatic():
@@ -98,6 +113,8 @@ def shard_map():
     for name, call in CALLS.items():
         got = jax.jit(jax.shard_map(call, **specs, out_specs=WHOLE))(jnp.zeros(4), X, Y, W)
         assert_allclose(got, on_one_device(name), atol=2e-5, err_msg=name)
+
+    check_one_sum(lambda call, *arrays: (jax.shard_map(call, **specs, out_specs=WHOLE), arrays))
 
     forecast = lambda p, x, y, w: fit(ekf(), curve, p, x, y).predictions
     got = jax.jit(jax.shard_map(forecast, **specs, out_specs=ROWS))(jnp.zeros(4), X, Y, W)

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from ipmfilter.backend import shaped_for
 from ipmfilter.covariance.diffuse import Diffuse
 from ipmfilter.covariance.full import Full, Streaming
-from ipmfilter.kernels import reference
+from ipmfilter.kernels import precision, reference
 from ipmfilter.kernels.observations import Observations, scan_in_blocks
 from ipmfilter.kernels.roots import Deferred, Eager, Unrolled
+from ipmfilter.parts.noise import log_evidence
 
 
 def observations(rows, outputs, size, decay):
@@ -44,6 +46,11 @@ def by_block(form, rows, number=0):
     return *finish(), seen
 
 
+def in_chunks(form, rows):
+    with shaped_for("gpu"):
+        return by_block(form, rows)
+
+
 KERNELS = {  # and the rows, outputs and parameters that select them
     "reflections": (by_rows, 12, 3, 5),
     "eager": (streaming(lambda root, _: Eager(root)), 12, 2, 20),
@@ -51,6 +58,8 @@ KERNELS = {  # and the rows, outputs and parameters that select them
     "unrolled": (streaming(lambda root, _: Unrolled.open(root)), 12, 1, 3),
     "gram": (by_block, 12, 3, 25),
     "lanes": (by_block, 150, 1, 4),
+    "chunks": (in_chunks, 150, 1, 4),
+    "chunks of long rows": (in_chunks, 50, 3, 40),
 }
 
 
@@ -69,6 +78,26 @@ def test_a_kernel_equals_the_printed_recursion(float64, name, decay):
         strict=True,
     ):
         assert_allclose(got, wanted, atol=1e-10)
+
+
+def test_a_sum_of_precisions_has_the_belief_and_the_evidence_of_the_recursion(float64):
+    rows = observations(40, 2, 25, None)
+    rows = rows._replace(weight=rows.weight.at[5].set(0))
+    root = jnp.eye(25) + 0.1 * jax.random.normal(jax.random.key(0), (25, 25))
+    sound, seen, finish = Full(root).attempt_in_sum(rows)
+    (form, shift), expected = finish(), reference.condition(root.T @ root, rows)
+    assert sound and not Full(1e3 * root).attempt_in_sum(rows).sound
+    assert_allclose(form.root.T @ form.root, expected[0], atol=1e-10)
+    assert_allclose(shift, expected[1], atol=1e-10)
+    assert_allclose(log_evidence(seen, False), log_evidence(expected[2], False), rtol=1e-12)
+
+
+def test_rows_are_added_to_an_information_root_with_a_dead_column(float64):
+    old, new = np.random.default_rng(0).normal(size=(2, 30, 8)) * (np.arange(8) != 2)
+    root = np.linalg.qr(old, mode="r")[:7]
+    sound, finish = precision.onto_root(jnp.asarray(root), jnp.asarray(new))
+    assert sound and not precision.onto_root(jnp.asarray(root), jnp.asarray(new + 1))[0]
+    assert_allclose((finish().T @ finish())[:7], (old.T @ old + new.T @ new)[:7], atol=1e-10)
 
 
 @pytest.mark.parametrize("decay", [None, 0.01])

@@ -9,7 +9,7 @@ from jax.scipy.linalg import solve_triangular
 
 from ipmfilter.control import divide, matvec, norm, rarely, root_or_zero, squared_norm
 from ipmfilter.covariance.diffuse import Diffuse
-from ipmfilter.kernels.least_squares import dependent_columns, invert, rows_of, triangle
+from ipmfilter.kernels.least_squares import dependent_columns, invert, rows_of, with_rows
 from ipmfilter.kernels.observations import ages
 from ipmfilter.model.layout import Layout
 from ipmfilter.model.linearise import Linearisation, Problem
@@ -167,13 +167,14 @@ class Objective:
                 local = local._replace(residual=matvec(bend, along))
             cost = jnp.where(jnp.any((weight > 0) & ~usable), jnp.inf, local.cost)
             local = local._replace(cost=total.cost + cost, rounding=total.rounding + local.rounding)
-            return _stacked(local, total.matrix, total.residual) if stacks else local, None
+            return _stacked(local, total) if stacks else local, None
 
         start = Local(zero, zero, jnp.zeros((size, size), point.dtype), jnp.zeros_like(point))
         total = self.problem.scan(add, start, self.chunk_rows, jnp.where(kept, self.weight, 0))[0]
         if self.options.penalty is None:
             return total
-        total = _stacked(total, rows_of(penalty.curvature_of(self.penalty, point, True)), 0 * point)
+        stiffness = rows_of(penalty.curvature_of(self.penalty, point, True))
+        total = _stacked(total._replace(matrix=stiffness, residual=0 * point), total)
         if along is not None:
             return total
         value, slope = jax.value_and_grad(self.penalty)(point)
@@ -246,9 +247,9 @@ class Objective:
         return noise.by_slot(jnp.sum(parts, axis=1, where=kept[None]))
 
 
-def _stacked(local: Local, matrix: Array, residual: Array) -> Local:
-    pairs = (local.matrix, local.residual), (matrix, residual)
-    upper = triangle(*map(jnp.column_stack, pairs))[: matrix.shape[1]]
+def _stacked(local: Local, earlier: Local) -> Local:
+    """With the `earlier` rows too, which are an information root."""
+    upper = with_rows(*(jnp.column_stack([one.matrix, one.residual]) for one in (earlier, local)))
     return local._replace(matrix=upper[:, :-1], residual=upper[:, -1])
 
 

@@ -13,6 +13,7 @@ from ipmfilter.covariance.form import Covariance
 from ipmfilter.kernels import gram, lanes, precision, reflection
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations
 from ipmfilter.kernels.roots import Eager, Root
+from ipmfilter.sharding import summed
 
 _LANES_UP_TO = 20  # parameters
 LANES_BEYOND = 2 * lanes.LANE_LENGTH  # rows
@@ -57,7 +58,11 @@ class Full(NamedTuple):
         """For rows that need no turn of their own; see `precision.in_sum`."""
         jacobian = rows.jacobian.reshape(rows.weight.size, -1)
         fields = jacobian, rows.residual.ravel(), rows.weight.ravel()
-        sums = precision.normal_equations(self.whiten(fields[0]), *fields[1:])
+
+        def normal_equations(root: Array, jacobian: Array, *others: Array) -> Array:
+            return precision.normal_equations(Full(root).whiten(jacobian), *others)
+
+        sums = summed(normal_equations, self.root, *fields)
         return self._factored(precision.in_sum(sums, rows, self.colour))
 
     def _factored(

@@ -1,6 +1,7 @@
 """Diagonal plus low-rank precision (Chang et al. 2023)."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from jax import Array, lax
 
 from ipmfilter.backend import is_cpu
 from ipmfilter.checks import require_count
+from ipmfilter.control import at_times
 from ipmfilter.covariance.form import Covariance, Form
 from ipmfilter.covariance.full import full
 from ipmfilter.kernels import gram
@@ -77,15 +79,9 @@ class LowRank(NamedTuple):
 
         add_gram = lambda total, span: total + gram.gram(stacked(self.factor, span))
         products = _over_spans(add_gram, jnp.zeros((size, size), jacobian.dtype), dimension, size)
-        lower = _lower_root(products[:rank, :rank])
-        known = gram.solve_lower(lower, products[:rank, rank:])
-        new = products[rank:, rank:]
-        cancelled = 8 * jnp.finfo(new.dtype).eps * jnp.diag(jnp.sum(known**2, axis=0))
-        block = gram.factor_block(new - known.T @ known + cancelled, rows)
-        undone = gram.solve_lower(lower, known @ block.coefficients[:, None], transposed=True)
-        shift = jnp.concatenate([-undone[:, 0], block.coefficients])
+        shift, amplitude, seen = _retried(functools.partial(_gain, products, rows), products.dtype)
 
-        weights = jnp.concatenate([jnp.ones_like(lower[0]), block.amplitude])
+        weights = jnp.concatenate([jnp.ones(rank, amplitude.dtype), amplitude])
         turn = _principal_turn(products * jnp.outer(weights, weights), len(jacobian))
         mixing = jnp.concatenate([shift[None], (turn * weights[:, None]).T])
         growth = rows.growth()[-1]
@@ -102,7 +98,7 @@ class LowRank(NamedTuple):
 
         blank = jnp.zeros_like(self.diagonal)
         form, moves = _over_spans(rewrite, (LowRank(blank, self.factor), blank), dimension, size)
-        return form, moves, block.seen
+        return form, moves, seen
 
 
 class _Span(NamedTuple):
@@ -132,15 +128,41 @@ def _over_spans(visit: Callable[[T, _Span], T], carry: T, dimension: int, vector
     return visit(carry, _Span(whole * width, dimension - whole * width))
 
 
+def _retried(factor: Callable[[float], T], dtype: Any) -> T:
+    """`factor(margin)` with none; or with a wide one, where a device's rounding made that fail."""
+    first = factor(0)
+    failed = ~jnp.isfinite(sum(map(jnp.sum, jax.tree.leaves(first))))
+    return at_times(failed, lambda _: factor(float(jnp.finfo(dtype).eps) ** 0.5), first)
+
+
+def _cholesky(products: Array, margin: float) -> Array:
+    """Of I plus a Gram matrix."""
+    diagonal = jnp.diag(1 + margin * jnp.diag(products))
+    return gram.cholesky(diagonal + products + gram.rounding_margin(products))
+
+
 def _lower_root(products: Array) -> Array:
-    """The Cholesky factor of I plus a Gram matrix."""
-    identity = jnp.eye(len(products), dtype=products.dtype)
-    return gram.cholesky(identity + products + gram.rounding_margin(products))
+    return _retried(functools.partial(_cholesky, products), products.dtype)
+
+
+def _gain(products: Array, rows: Observations, margin: float) -> tuple[Array, Array, Innovations]:
+    """From the Gram matrix of the factor's rows and the new ones: the shift, in terms of both."""
+    rank = len(products) - rows.weight.size
+    lower = _cholesky(products[:rank, :rank], margin)
+    known = gram.solve_lower(lower, products[:rank, rank:])
+    cancelled = (8 * float(jnp.finfo(known.dtype).eps) + margin) * jnp.sum(known**2, axis=0)
+    left = products[rank:, rank:] - known.T @ known
+    block = gram.factor_block(left + jnp.diag(cancelled + margin * jnp.abs(jnp.diag(left))), rows)
+    undone = gram.solve_lower(lower, known @ block.coefficients[:, None], transposed=True)
+    return jnp.concatenate([-undone[:, 0], block.coefficients]), block.amplitude, block.seen
 
 
 @jax.custom_jvp
 def _eigenvectors(products: Array, dropped: Array) -> Array:
-    return jnp.linalg.eigh(products)[1]
+    # Any turn keeps the precision's diagonal. If the solver fails, the old factor stays.
+    vectors = jnp.linalg.eigh(products)[1]
+    plain = jnp.roll(jnp.eye(len(vectors), dtype=vectors.dtype), jnp.sum(dropped), axis=1)
+    return jnp.where(jnp.isfinite(jnp.sum(vectors)), vectors, plain)
 
 
 @_eigenvectors.defjvp

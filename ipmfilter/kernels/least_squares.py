@@ -1,11 +1,12 @@
 """Least squares on whole matrices, by QR."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from ipmfilter.control import divide, matvec, norm, rarely, root_or_zero, vecmat
-from ipmfilter.kernels import gram
+from ipmfilter.kernels import gram, precision
 from ipmfilter.kernels.diffuse import tolerance
 
 # Up to this gain, normal equations with one refinement are as accurate as QR, and far faster.
@@ -41,6 +42,23 @@ def ridge(matrix: Array, target: Array) -> Array:
 def triangle(*blocks: Array) -> Array:
     """The information root of stacked rows."""
     return jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
+
+
+def _by_qr(root: Array, rows: Array) -> Array:
+    return triangle(rows, root)[: len(root)]
+
+
+@jax.custom_jvp
+def with_rows(root: Array, rows: Array) -> Array:
+    """An information root [R | q], of shape (d, d + 1), after more rows [M | r]."""
+    if len(rows) < len(root) or len(root) < _CHOLESKY_FROM:
+        return _by_qr(root, rows)
+    sound, finish = precision.onto_root(root, rows)
+    return rarely(~sound, lambda: _by_qr(root, rows), finish)
+
+
+# An unsound try holds infinities, which would spoil even the derivative of the other branch.
+with_rows.defjvp(lambda primals, tangents: jax.jvp(_by_qr, primals, tangents))
 
 
 def dependent_columns(matrix: Array) -> Array:

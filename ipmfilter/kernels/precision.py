@@ -14,6 +14,7 @@ from jax import Array, lax
 from ipmfilter.control import divide, in_groups, matvec, root_or_zero, ungrouped
 from ipmfilter.kernels import gram
 from ipmfilter.kernels.observations import Innovations, Observations
+from ipmfilter.sharding import summed
 
 LARGEST_CONDITION = 3e3
 
@@ -77,13 +78,13 @@ def in_chunks(whitened: Array, rows: Observations, idle: Array | None, length: i
     rows = rows._replace(weight=rows.kept_weight(rows.residual, before), gate=None)
     chunks = in_groups(rows._replace(jacobian=whitened.reshape(count, outputs, -1)), length)
 
-    def summed(chunk: Observations) -> tuple[Array, Array]:
+    def totals(chunk: Observations) -> tuple[Array, Array]:
         vectors, weight = chunk.jacobian.reshape(-1, dimension), chunk.weight * chunk.ages()
         sums = normal_equations(vectors, chunk.residual.ravel(), weight.ravel())
         return jnp.full((1, 1), chunk.fade(), sums.dtype), sums
 
     identity = jnp.eye(dimension, dimension + 1, dtype=whitened.dtype)
-    fades, sums = jax.vmap(summed)(chunks)
+    fades, sums = jax.vmap(totals)(chunks)
     parts = jnp.concatenate([0 * fades[:1], fades]), jnp.concatenate([identity[None], sums])
     chain = lambda early, late: (early[0] * late[0], early[1] * late[0] + late[1])
     normals = lax.associative_scan(chain, parts)[1]
@@ -110,6 +111,27 @@ def in_chunks(whitened: Array, rows: Observations, idle: Array | None, length: i
     seen, sounds = jax.vmap(in_turn)(chunks, lowers[:-1], halves[:-1])
     shift = _shift(lowers[-1], halves[-1])
     return Factored(lowers[-1], shift, ungrouped(seen, count), sound & jnp.all(sounds))
+
+
+def onto_root(root: Array, rows: Array) -> tuple[Array, Callable[[], Array]]:
+    """Adds `rows` [M | r] to an information root [R | q]: whether that is sound, and how."""
+
+    def whitened_equations(filled: Array, rows: Array) -> Array:
+        whitened = gram.solve_lower(filled[:, :-1].T, rows[:, :-1].T).T
+        residual = rows[:, -1] - matvec(whitened, filled[:, -1])
+        return normal_equations(whitened, residual, jnp.ones_like(residual))
+
+    is_empty = jnp.diag(root) == 0
+    filled = root + jnp.where(is_empty[:, None], jnp.eye(*root.shape, dtype=root.dtype), 0)
+    sums = summed(whitened_equations, filled, rows)
+    normal = sums + jnp.eye(*sums.shape, dtype=sums.dtype)
+    sound = (_size(normal) <= LARGEST_CONDITION) & ~jnp.any(is_empty & (jnp.diag(sums) > 0))
+
+    def finish() -> Array:
+        lower, half = _factor(normal, sound)
+        return (lower.T @ root).at[:, -1].add(half)
+
+    return sound, finish
 
 
 def _size_of_inverse(normal: Array) -> Array:

@@ -19,6 +19,7 @@ from ipmfilter.loops.scan import FitResult, run
 from ipmfilter.model.layout import PyTree
 from ipmfilter.model.likelihoods import Likelihood
 from ipmfilter.model.linearise import Batch, Model
+from ipmfilter.sharding import sharing_sums
 from ipmfilter.status import warn_of
 
 
@@ -90,7 +91,8 @@ def fit(
     if progress:
         result = fit_with_progress(job, params, state, Batch(model, *rows.arrays), key)
     else:
-        result = job.run(functools.partial(run, key=key), params, state, rows.arrays)[0]
+        with sharing_sums(y, params):
+            result = job.run(functools.partial(run, key=key), params, state, rows.arrays)[0]
     warn_of(result.status, result.skipped)
     return rows.returned(result, by_row=draws is None)
 

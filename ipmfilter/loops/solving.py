@@ -19,6 +19,7 @@ from ipmfilter.model.linearise import Batch, Model
 from ipmfilter.optimizers.adapter import Solve, as_transformation
 from ipmfilter.options import Options
 from ipmfilter.state import filter_states, only_filter_state
+from ipmfilter.sharding import sharing_sums
 from ipmfilter.status import warn_of
 
 
@@ -60,7 +61,9 @@ def solve(
         raise TypeError("solve() needs a filter, such as ekf(). Run other optimizers with fit().")
     rows = job.rows(params, None, x, y, weights)
     iterations = None if iterations is None else require_count("iterations", iterations)
-    result = job.run(functools.partial(_solve, iterations=iterations), params, None, rows.arrays)[0]
+    program = functools.partial(_solve, iterations=iterations)
+    with sharing_sums(y, params):
+        result = job.run(program, params, None, rows.arrays)[0]
     warn_of(result.status, result.skipped)
     return rows.returned(result)
 

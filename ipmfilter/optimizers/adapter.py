@@ -22,6 +22,7 @@ from ipmfilter.options import Options
 from ipmfilter.parts import first_batch, loss, penalty, prior
 from ipmfilter.parts.initial import initial_state, require_filter_state, resumed_state
 from ipmfilter.plan import Plan, make_plan
+from ipmfilter.sharding import sharing_sums
 from ipmfilter.state import FilterState, with_schema
 from ipmfilter.traces import detached
 
@@ -77,7 +78,11 @@ class _Update:
         if request is None and _widens(state, params, extra):
             with contextlib.suppress(TypeError):  # unless the model insists on float32
                 return in_float64(wide, params, state, options)
-        return _update(options, updates, state, params, extra, False)
+        if request is not None:
+            return _update(options, updates, state, params, extra, False)
+        batch = extra.get("batch")
+        with sharing_sums(batch.y if isinstance(batch, Batch) else extra.get("target"), params):
+            return _update(options, updates, state, params, extra, False)
 
 
 def _widens(state: FilterState, params: PyTree, extra: dict[str, Any]) -> bool:

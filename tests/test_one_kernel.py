@@ -1,0 +1,99 @@
+"""Small models under `vmap`, with the whole time loop in one GPU kernel."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+import ipmfilter
+from benchmarks.programs import lowered_for_cuda
+from ipmfilter import ekf, fit
+from ipmfilter.backend import shaped_for
+from ipmfilter.entrywise import kernel
+from ipmfilter.entrywise.elementary import STAND_INS
+from ipmfilter.entrywise.scan import scan
+from tests.support import tanh_model
+
+KERNEL = "mosaic_gpu"
+random = np.random.default_rng(0)
+X = np.float32(random.normal(size=(6, 40, 2)) + np.array([0, 0.5]))
+Y = np.float32(np.tanh(X @ [0.5, -0.3]) + 0.05 * random.normal(size=(6, 40)))
+Y[1, 7], X[2, 9, 0] = np.nan, np.inf
+
+
+def seeds(optimizer, model=tanh_model):
+    def run(x, y):
+        result = fit(optimizer, model, jnp.zeros(2), x, y)
+        return result.params, result.predictions, result.skipped, result.status
+
+    return jax.vmap(run)
+
+
+def assert_same_on_both(run, *arguments, atol=2e-4):
+    with shaped_for("gpu"):
+        got = jax.jit(run)(*arguments)
+    with shaped_for("cpu"):
+        expected = jax.jit(run)(*arguments)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=atol), got, expected)
+
+
+@pytest.mark.parametrize("name", ["sgd", "ipm", "kalman", "ekf"])
+def test_default_options_get_the_kernel_and_the_same_answer(name):
+    optimizer = ipmfilter.sgd(0.1) if name == "sgd" else getattr(ipmfilter, name)()
+    run = seeds(optimizer, jnp.dot if name == "kalman" else tanh_model)
+    assert KERNEL in lowered_for_cuda(run, X, Y)
+    assert_same_on_both(run, X, Y)
+
+
+def test_a_model_that_the_kernel_cannot_take_gets_the_same_answer():
+    run = seeds(ekf(), lambda p, x: lax.erf(p @ x))
+    assert KERNEL not in lowered_for_cuda(run, X, Y)
+    assert_same_on_both(run, X, Y)
+
+
+def test_a_gradient_gets_the_same_answer():
+    loss = lambda noise: jnp.sum(seeds(ekf(noise_var=noise, prior_var=1.0))(X[3:], Y[3:])[0] ** 2)
+    assert_same_on_both(jax.value_and_grad(loss), 0.5)
+
+
+def test_a_sweep_over_seeds_and_a_grid():
+    def run(key, noise):
+        y = Y[0] + 0.1 * jax.random.normal(key, (40,))
+        return fit(ekf(noise_var=noise), tanh_model, jnp.zeros(2), X[0], y).params
+
+    def swept(device):
+        with shaped_for(device):
+            return ipmfilter.sweep(run, 3, grid={"noise": [0.1, 1.0]}, progress=False)["value"]
+
+    assert_allclose(swept("gpu"), swept("cpu"), atol=1e-5)
+    nested = jax.vmap(jax.vmap(run, (0, None)), (None, 0))
+    assert KERNEL in lowered_for_cuda(nested, jax.random.split(jax.random.key(0)), jnp.ones(3))
+
+
+def test_the_kernel_itself_under_the_interpreter(monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu
+
+    if not hasattr(mosaic_gpu, "force_gpu_interpret_mode"):
+        pytest.skip("this JAX cannot interpret a GPU kernel")
+
+    def step(carry, item):
+        total, count = carry
+        total = lax.while_loop(lambda t: jnp.max(t) > 1, lambda t: t / 2, total + jnp.tanh(item))
+        return (total, count + (item[0] > 0)), (total @ item, item[1] < 0)
+
+    run = lambda scan: jax.vmap(lambda items: scan(step, (jnp.zeros(2), 0), items))(X[:, :4])
+    monkeypatch.setattr(kernel, "in_xla", kernel.in_one_kernel)
+    with mosaic_gpu.force_gpu_interpret_mode():
+        got = run(scan)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-6), got, run(lax.scan))
+
+
+@pytest.mark.parametrize("name", ["expm1", "log1p", "logistic", "sign", "sqrt"])
+def test_a_stand_in_is_as_accurate_as_the_function(name):
+    sizes = np.r_[0, np.geomspace(1e-20, 60, 2000), np.inf]
+    x = np.float32(np.r_[sizes, -sizes])
+    exact = {"logistic": lambda x: 1 / (1 + np.exp(-x))}.get(name) or getattr(np, name)
+    with np.errstate(all="ignore"):
+        assert_allclose(jax.jit(STAND_INS[name])(x), exact(np.float64(x)), rtol=1e-6)
