@@ -25,7 +25,7 @@ PUBLISHED = {
     "kin8nm": (0.08, 1.14),
     "yacht": (0.67, -1.25),
 }
-RIVALS = {f"Adam {rate:g}": optax.adam(rate) for rate in (1e-3, 3e-3, 1e-2, 3e-2)}
+ADAM_RATES, ADAM_BATCHES = (1e-3, 3e-3, 1e-2, 3e-2), (16, 32, 128)
 FILTERS = {
     "full": ipmfilter.ekf(),
     "block_diagonal()": ipmfilter.ekf(covariance=ipmfilter.block_diagonal()),
@@ -74,7 +74,7 @@ def other_problems() -> Iterator[tuple[str, list[Split]]]:
         yield name, [split(np.column_stack([x, y]), test, i) for i, test in enumerate(tests)]
 
 
-def train(optimizer: Any, data: Split, epochs: int) -> Any:
+def train(optimizer: Any, data: Split, epochs: int, batch_size: Any = 32) -> Any:
     first, second = jax.random.split(jax.random.key(data.number))
     start = init_network(first, data.x.shape[1])
     return ipmfilter.fit(
@@ -83,7 +83,7 @@ def train(optimizer: Any, data: Split, epochs: int) -> Any:
         start,
         data.x,
         data.y,
-        batch_size=32,
+        batch_size=batch_size,
         epochs=epochs,
         key=second,
         record_every=len(data.y),
@@ -117,19 +117,26 @@ def calibration(name: str, splits: list[Split]) -> list[Any]:
     ]
 
 
-def curve(optimizer: Any, splits: list[Split], epochs: int) -> tuple[np.ndarray, float]:
+def curve(
+    optimizer: Any, splits: list[Split], epochs: int, batch_size: Any = 32
+) -> tuple[np.ndarray, float]:
     """The mean test RMSE after each pass, and the seconds that a pass takes."""
     errors = []
     for data in splits[:RACE_SPLITS]:
-        guesses = jax.vmap(network, (0, None))(train(optimizer, data, epochs).history, data.test_x)
+        history = train(optimizer, data, epochs, batch_size).history
+        guesses = jax.vmap(network, (0, None))(history, data.test_x)
         errors.append(np.sqrt(np.mean((guesses - data.test_y) ** 2, axis=1)) * data.scale)
     return np.mean(errors, axis=0), best_time(
-        functools.partial(train, optimizer, splits[0], epochs), 0.3
+        functools.partial(train, optimizer, splits[0], epochs, batch_size), 0.3
     ) / epochs
 
 
 def race(name: str, splits: list[Split], ax: Any) -> Iterator[list[Any]]:
-    adams = {label: curve(optimizer, splits, 100) for label, optimizer in RIVALS.items()}
+    adams = {
+        f"Adam {rate:g}, batches of {size}": curve(optax.adam(rate), splits, 100, size)
+        for rate in ADAM_RATES
+        for size in ADAM_BATCHES
+    }
     best = min(adams, key=lambda label: adams[label][0].min())
     goal, adam_seconds = adams[best][0].min(), (adams[best][0].argmin() + 1) * adams[best][1]
     curves = {
@@ -143,6 +150,7 @@ def race(name: str, splits: list[Split], ax: Any) -> Iterator[list[Any]]:
         for label, optimizer in FILTERS.items()
         if ax or label == "full"
     }
+    curves['full, batch_size="auto"'] = curve(FILTERS["full"], splits, 10, "auto")
     for label, (errors, seconds) in curves.items():
         reached = np.flatnonzero(errors <= goal)
         passes = int(reached[0]) + 1 if reached.size else None
@@ -168,7 +176,10 @@ def main() -> None:
     data = parser.parse_args().data
     sets = {name: published_splits(data, name) for name in PUBLISHED}
     page = Page("networks", "Networks on regression data", "uci DATA")
-    page.text("One hidden layer of 50 ELU units, standardised data, shuffled batches of 32.")
+    page.text(
+        "One hidden layer of 50 ELU units, standardised data, and shuffled batches, of 32 unless "
+        "stated."
+    )
     page.text(
         "## Error bars\n\n`ekf()` after 40 passes: means and standard errors over the 20 "
         "published splits, beside the published MC-dropout figures, which use ReLU units and a "
@@ -181,8 +192,9 @@ def main() -> None:
 
     page.text(
         f"## Against Adam\n\nTest RMSE over {RACE_SPLITS} splits. The goal is the least error "
-        "that the best of four Adam rates reaches at any of 100 passes, both chosen on the test "
-        "rows. Forms of `ekf` run 10 passes. Times leave out compilation and Adam's tuning."
+        "that Adam reaches with any of four rates and three batch sizes at any of 100 passes, all "
+        "chosen on the test rows. Forms of `ekf` run 10 passes. Times leave out compilation and "
+        "Adam's tuning."
     )
     figure, axes = new_figure(4)
     races = [

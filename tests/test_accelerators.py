@@ -15,6 +15,7 @@ from benchmarks.programs import lowered_for_cuda, turns_and_branches
 from ipmfilter import ekf, fit, kalman
 from ipmfilter.backend import shaped_for
 from ipmfilter.kernels import gram
+from ipmfilter.kernels.observations import Observations
 from tests import oracles
 from tests.support import assert_belief, belief, regression, tanh_model
 
@@ -108,23 +109,37 @@ def test_biased_division_and_roots_do_not_add_up(patch, ulps):
     assert_belief(got, oracles.batch_posterior(x, y, 1.0, 1e4), 0.5, 0.01)
 
 
-@pytest.mark.parametrize("fails", ["products", "eigenvectors"])
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_a_factorisation_that_fails_leaves_a_low_rank_state_whole(patch, device, fails):
-    def rough_gram(vectors):
-        products = vectors @ vectors.T
-        return products * (1 + 1e-5 * jnp.sin(1e4 * jnp.log(jnp.abs(products) + 1e-9)))
+def rough_gram(vectors):
+    products = vectors @ vectors.T
+    return products * (1 + 1e-5 * jnp.sin(1e4 * jnp.log(jnp.abs(products) + 1e-9)))
 
-    def fickle_eigh(matrix, eigh=jnp.linalg.eigh):
-        values, vectors = eigh(matrix)
-        return values, jnp.where(jnp.sin(1e4 * jnp.log(values[-1])) > 0.99, jnp.nan, vectors)
 
-    patch(*(gram, "gram", rough_gram) if fails == "products" else (jnp.linalg, "eigh", fickle_eigh))
+def fickle_eigh(matrix, eigh=jnp.linalg.eigh):
+    values, vectors = eigh(matrix)
+    return values, jnp.where(jnp.sin(1e4 * jnp.log(values[-1])) > 0.99, jnp.nan, vectors)
+
+
+def test_a_low_rank_form_forgets_steadily_on_a_device_that_rounds_badly(patch):
+    patch(gram, "gram", rough_gram)
+    patch(jnp.linalg, "eigh", fickle_eigh)
     x, y = regression(20_000, 30)
     x = np.float32(np.column_stack([x[:, :1] + 0.05 * x[:, 1:], np.zeros(len(x))]))
     y = x.sum(1) + 0.1 * np.random.default_rng(1).normal(size=len(x))
     optimizer = kalman(covariance=ipmfilter.low_rank(3), forgetting=0.99)
-    with shaped_for(device):
+    with shaped_for("gpu"):
         result = jax.jit(lambda: fit(optimizer, jnp.dot, jnp.zeros(30), x, y, batch_size=4))()
     assert result.skipped == 0
     assert np.sqrt(np.mean((result.predictions - y)[-2000:] ** 2)) < 0.15
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_factorisation_that_fails_leaves_a_low_rank_state_whole(patch, device):
+    patch(gram, "gram", rough_gram)
+    x, y = regression(16, 8)
+    form = ipmfilter.low_rank(3).identity([8], jnp.float32)
+    rows = Observations(np.float32(1e3 + x)[:, None], np.float32(y)[:, None], jnp.ones((16, 1)))
+    assert np.isnan(gram.factor_block(rough_gram(rows.jacobian[:, 0]), rows).lower).any()
+    with shaped_for(device):
+        for _ in range(2):
+            form, shift, _ = jax.jit(type(form).condition)(form, rows)
+    assert np.all(np.isfinite(shift)) and np.all(form.variances() > 0)

@@ -32,7 +32,8 @@ def test_summing_changes_neither_the_learned_noise_nor_the_evidence(float64, mon
     def run():
         jax.clear_caches()
         start = jnp.full(24, 0.01)
-        result = fit(ekf(), tanh_model, start, x, y, weights=weights, batch_size=120, epochs=2)
+        settings = {"weights": weights, "batch_size": 120, "epochs": 2}
+        result = jax.jit(lambda: fit(ekf(), tanh_model, start, x, y, **settings))()
         return result.params, result.state.noise.variance, result.log_evidence
 
     summed = run()

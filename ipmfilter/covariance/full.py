@@ -48,7 +48,7 @@ class Full(NamedTuple):
         """Takes a single row. Blocks go to `block_kernels`."""
         growth = row.growth()[0]
         (root,), shift, seen = reflection.condition(Eager(self.root), row, growth)
-        return Full(root).inflate(growth), shift, seen
+        return Full(root) if row.decay is None else Full(root).inflate(growth), shift, seen
 
     def block_kernels(self) -> list[Callable[[Observations], Attempt]]:
         whiten = lambda rows: self.whiten(rows.jacobian.reshape(rows.weight.size, -1))

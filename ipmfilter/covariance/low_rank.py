@@ -19,6 +19,7 @@ from ipmfilter.kernels.observations import Innovations, Observations
 
 T = TypeVar("T")
 _CACHED_ENTRIES = 2**15
+_LEAST_DIAGONAL = 1e3  # in last places of the factor's part
 
 
 class LowRank(NamedTuple):
@@ -58,6 +59,15 @@ class LowRank(NamedTuple):
         shrink = jnp.broadcast_to(lax.rsqrt(factor), self.factor.shape)
         return LowRank(self.diagonal / factor, self.factor * shrink)
 
+    def _faded(self, growth: Array) -> "LowRank":
+        """Where the factor holds all that is learned, nothing refills the diagonal.
+
+        Left to vanish, it would make `condition` cancel all its digits.
+        """
+        new = self.inflate(growth)
+        floor = _LEAST_DIAGONAL * jnp.finfo(growth.dtype).eps * jnp.sum(new.factor**2, axis=0)
+        return new._replace(diagonal=jnp.clip(floor, new.diagonal, self.diagonal))
+
     def add_precision(self, precision: Array) -> "LowRank":
         return self._replace(diagonal=self.diagonal + precision)
 
@@ -93,7 +103,12 @@ class LowRank(NamedTuple):
                 diagonal * (1 + jnp.sum(dropped**2, axis=0)), kept * jnp.sqrt(diagonal)[None]
             )
             return jax.tree.map(
-                span.put, last, (part.inflate(growth), move[0] * lax.rsqrt(diagonal))
+                span.put,
+                last,
+                (
+                    part if rows.decay is None else part._faded(growth),
+                    move[0] * lax.rsqrt(diagonal),
+                ),
             )
 
         blank = jnp.zeros_like(self.diagonal)

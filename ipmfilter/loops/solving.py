@@ -18,8 +18,8 @@ from ipmfilter.model.likelihoods import Packed
 from ipmfilter.model.linearise import Batch, Model
 from ipmfilter.optimizers.adapter import Solve, as_transformation
 from ipmfilter.options import Options
-from ipmfilter.state import filter_states, only_filter_state
 from ipmfilter.sharding import sharing_sums
+from ipmfilter.state import filter_states, only_filter_state
 from ipmfilter.status import warn_of
 
 
