@@ -192,7 +192,8 @@ def _block(
 
 def _blank(plan: Plan, rows: Rows) -> Learned:
     zeros = jnp.zeros_like(rows.outputs).reshape(len(rows.target), -1)
-    return Learned(Innovations(*[zeros] * 4, zeros if plan.prior == "diffuse" else None), zeros)
+    diffuse = zeros if plan.prior == "diffuse" else None
+    return Learned(Innovations(zeros, zeros, zeros, zeros, diffuse), zeros)
 
 
 def _tries(

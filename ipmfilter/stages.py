@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from ipmfilter.control import in_groups, rarely, scan_where, ungrouped
@@ -36,8 +35,9 @@ def in_stages(
     count = len(rows.target)
     blocks, places = -(-count // size), jnp.arange(count, dtype=jnp.int32) // size
 
-    def stage(state: State, outputs: Any, done: Array, aim: Array, end: Array) -> Any:
+    def stage(last: tuple[State, Any, Array], aim: Array, end: Array) -> Any:
         """Tries the blocks from `done` up to `aim`, or else takes those up to `end` in turn."""
+        state, outputs, done = last
         inside = (places >= done) & (places < aim)
         chosen = rows._replace(
             weight=jnp.where(inside[:, None], rows.weight, 0),
@@ -57,9 +57,10 @@ def in_stages(
         return state, jax.tree.map(later, found, outputs), reached
 
     def advance(last: Any, ends: tuple[Array, Array]) -> tuple[Any, None]:
-        return rarely(last[2] < blocks, lambda: stage(*last, *ends), lambda: last), None
+        return rarely(last[2] < blocks, lambda: stage(last, *ends), lambda: last), None
 
     marked = {row // size for row in breaks if row % size == 0}
     ends = sorted(end for end in marked | {_GROWTH**n for n in range(8)} if end < blocks)
-    plan = np.int32([blocks, *ends[1:], blocks]), np.int32([*ends, blocks])
-    return lax.scan(advance, (state, blank, jnp.int32(0)), plan)[0][:2]
+    aims = [blocks, *ends[1:], blocks]  # the first try is at the whole
+    stages = jnp.array(aims, jnp.int32), jnp.array([*ends, blocks], jnp.int32)
+    return lax.scan(advance, (state, blank, jnp.int32(0)), stages)[0][:2]

@@ -34,6 +34,11 @@ def normal_equations(whitened: Array, residual: Array, weight: Array) -> Array:
     return jnp.column_stack([weighted @ whitened, matvec(weighted, residual)])
 
 
+def _prior(like: Array) -> Array:
+    """[I | 0]."""
+    return jnp.eye(len(like), len(like) + 1, dtype=like.dtype)
+
+
 def _size(normal: Array) -> Array:
     """Rounding errors in A have about this norm, in units of the last place."""
     return jnp.sqrt(jnp.sum(jnp.diag(normal) ** 2))
@@ -41,7 +46,7 @@ def _size(normal: Array) -> Array:
 
 def _factor(normal: Array, sound: Array) -> tuple[Array, Array]:
     """L and L⁻¹b. An unsound system is replaced, or its NaNs would reach the gradient."""
-    normal = jnp.where(sound, normal, jnp.eye(*normal.shape, dtype=normal.dtype))
+    normal = jnp.where(sound, normal, _prior(normal))
     lower = gram.cholesky(normal[:, :-1])
     return lower, gram.solve_lower(lower, normal[:, -1:])[:, 0]
 
@@ -55,7 +60,7 @@ def in_sum(sums: Array, rows: Observations, colour: Callable[[Array], Array]) ->
 
     No row has a turn of its own, so all get the same share of the evidence.
     """
-    normal = sums + jnp.eye(*sums.shape, dtype=sums.dtype)
+    normal = sums + _prior(sums)
     sound = _size(normal) <= LARGEST_CONDITION
     lower, half = _factor(normal, sound)
     shift, weight = _shift(lower, half), rows.weight
@@ -83,8 +88,8 @@ def in_chunks(whitened: Array, rows: Observations, idle: Array | None, length: i
         sums = normal_equations(vectors, chunk.residual.ravel(), weight.ravel())
         return jnp.full((1, 1), chunk.fade(), sums.dtype), sums
 
-    identity = jnp.eye(dimension, dimension + 1, dtype=whitened.dtype)
     fades, sums = jax.vmap(totals)(chunks)
+    identity = _prior(sums[0])
     parts = jnp.concatenate([0 * fades[:1], fades]), jnp.concatenate([identity[None], sums])
     chain = lambda early, late: (early[0] * late[0], early[1] * late[0] + late[1])
     normals = lax.associative_scan(chain, parts)[1]
@@ -122,9 +127,9 @@ def onto_root(root: Array, rows: Array) -> tuple[Array, Callable[[], Array]]:
         return normal_equations(whitened, residual, jnp.ones_like(residual))
 
     is_empty = jnp.diag(root) == 0
-    filled = root + jnp.where(is_empty[:, None], jnp.eye(*root.shape, dtype=root.dtype), 0)
+    filled = root + jnp.where(is_empty[:, None], _prior(root), 0)
     sums = summed(whitened_equations, filled, rows)
-    normal = sums + jnp.eye(*sums.shape, dtype=sums.dtype)
+    normal = sums + _prior(sums)
     sound = (_size(normal) <= LARGEST_CONDITION) & ~jnp.any(is_empty & (jnp.diag(sums) > 0))
 
     def finish() -> Array:
