@@ -16,6 +16,7 @@ nav:
   - Uncertainty: uncertainty.md
   - Batch answers and status: solving.md
   - Sweeps: sweeps.md
+  - Kernels and accelerators: kernels.md
   - Benchmarks: benchmarks.md
   - API: api.md
   - Contributing: contributing.md
