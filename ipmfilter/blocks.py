@@ -168,7 +168,7 @@ def _block(
     if count <= sizes.by_rows:
         return _by_rows(setting, state, rows, around, ~is_newton)
 
-    tries = functools.partial(_tries, setting, sizes.in_sum, around, is_newton)
+    tries = functools.partial(_tries, setting, sizes, around, is_newton)
     if smaller := tuple(size for size in sizes.sizes[1:] if size < count):
         breaks = penalty.LATE_MARKS if penalty.refreshes_by_row(setting.options, plan) else ()
         learn = functools.partial(_block, setting, sizes._replace(sizes=smaller, in_sum=False))
@@ -197,7 +197,12 @@ def _blank(plan: Plan, rows: Rows) -> Learned:
 
 
 def _tries(
-    setting: Setting, in_sum: bool, around: Array, is_newton: Array, state: FilterState, rows: Rows
+    setting: Setting,
+    sizes: Grouping,
+    around: Array,
+    is_newton: Array,
+    state: FilterState,
+    rows: Rows,
 ) -> list[Callable[[], Try]]:
     """One for each kernel that may take the whole block."""
     options, plan, layout, _ = setting
@@ -231,7 +236,8 @@ def _tries(
 
         return Try(sound, quickly, may_move)
 
-    kernels = [form.attempt_in_sum] if in_sum else form.block_kernels() if form.exact else [whole]
+    kernels = form.block_kernels(sizes.chunk) if form.exact else [whole]
+    kernels = [form.attempt_in_sum] if sizes.in_sum else kernels
     return [functools.partial(attempt, kernel) for kernel in kernels[: None if plan.exact else 1]]
 
 

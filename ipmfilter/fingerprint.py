@@ -65,7 +65,8 @@ def fingerprint(function: Callable[..., Any], *examples: Any) -> Fingerprint:
 
 def digest(array: Any) -> bytes:
     if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
+        with jax.ensure_compile_time_eval():
+            array = jax.random.key_data(array)
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).digest()
 
 

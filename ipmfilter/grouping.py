@@ -10,6 +10,7 @@ from ipmfilter.plan import Plan
 
 JACOBIAN_ENTRIES = 2**24  # the most that are held at once, unless one row has more
 _BLOCKS_FROM, _PARTIAL_BLOCK, _SUMMED_FROM = 8, 32, 48  # in observations
+_LONGEST_CHUNK = 1024  # likewise
 _LONG = 2048  # rows
 
 
@@ -19,6 +20,7 @@ class Grouping(NamedTuple):
     sizes: tuple[int, ...]
     by_rows: int = 1  # so few rows are taken in turn, with no try
     in_sum: bool = False  # the first size's kernel need not tell its rows apart
+    chunk: int | None = None  # the rows that `precision.in_chunks` factors together, if it is used
 
 
 def grouping(options: Options, plan: Plan, form: Any, outputs: int, count: int) -> Grouping:
@@ -37,14 +39,22 @@ def grouping(options: Options, plan: Plan, form: Any, outputs: int, count: int) 
     if is_large and _sums_suffice(options, plan, outputs):
         return Grouping((count, small), few, in_sum=True)
     if not is_cpu():
-        longest = JACOBIAN_ENTRIES // (outputs * max(dimension, outputs, 32))
-        larger = sorted({longest, min(longest, _LONG)}, reverse=True)
-        return Grouping((*(size for size in larger if size > small), small), few)
+        return _with_no_loop(options, dimension, outputs, small)._replace(by_rows=few)
     if not has_lanes:
         return Grouping((small,), few)
     if count <= LANES_BEYOND:
         return Grouping((_LONG,), few)
     return Grouping((_LONG, 32), 32)  # narrow rows are quick, and another kernel slow to compile
+
+
+def _with_no_loop(options: Options, dimension: int, outputs: int, small: int) -> Grouping:
+    observations = min(max(dimension, 32), _LONGEST_CHUNK)
+    chunk = longest = max(min(observations // outputs, options.fading_rows), small)
+    if dimension <= 2 * _LONGEST_CHUNK:  # each chunk holds several matrices as large as V
+        a_chunk = max(dimension, chunk * outputs) ** 2
+        longest *= max(1, JACOBIAN_ENTRIES // a_chunk)
+    larger = sorted({longest, min(longest, _LONG)}, reverse=True)
+    return Grouping((*(size for size in larger if size > small), small), chunk=chunk)
 
 
 def _sums_suffice(options: Options, plan: Plan, outputs: int) -> bool:

@@ -71,7 +71,8 @@ def _is_offset(values: np.ndarray) -> bool:
 
 def is_rounded(arrays: Any) -> bool:
     """Whether float32 drops digits of the data."""
-    wide = (leaf for leaf in jax.tree.leaves(arrays) if leaf.dtype.itemsize > 4)
+    numbers = (leaf for leaf in jax.tree.leaves(arrays) if jnp.issubdtype(leaf.dtype, jnp.number))
+    wide = (leaf for leaf in numbers if leaf.dtype.itemsize > 4)
     return any(np.any(_is_rounded(_sample(leaf))) for leaf in wide)
 
 

@@ -84,6 +84,17 @@ def test_a_network_takes_its_rows_with_no_branch():
         assert_allclose(got, jax.jit(run)(x[:64], y[:64]), atol=1e-3)
 
 
+def test_a_safeguard_acts_alike_on_every_backend():
+    x = np.float32(np.random.default_rng(0).normal(size=(2048, 5)))
+    y = np.random.default_rng(1).poisson(np.exp(x[:, 1:4] @ [0.1, 0.2, 0.3]))
+    optimizer, found = ekf(likelihood=ipmfilter.poisson(), prior_var=10.0), []
+    for device in "cpu", "gpu":
+        with shaped_for(device):
+            run = lambda x: fit(optimizer, jnp.dot, jnp.zeros(5), x, y, batch_size=1024).params
+            found.append(jax.jit(run)(x))
+    assert_allclose(*found, atol=1e-5)
+
+
 @pytest.fixture
 def patch(monkeypatch):
     jax.clear_caches()

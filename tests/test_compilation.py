@@ -99,3 +99,19 @@ def test_growing_batches_compile_logarithmically():
         result = fit_stream(kalman(noise_var=1.0, prior_var=1e4), jnp.dot, START, batches)
     assert names.count("jit(run)") == 6
     assert_allclose(result.params, np.linalg.lstsq(x, y)[0], atol=1e-4)
+
+
+def test_random_keys_may_be_closed_over_or_come_with_the_rows():
+    key, x = jax.random.key(0), jnp.linspace(1, 2, 20)
+    keys, gain = jax.random.split(key, 20), jax.random.uniform(key)
+
+    def slope(model, x, y):
+        return jax.jit(lambda y: ipmfilter.fit(ipmfilter.kalman(), model, 0.0, x, y).params)(y)
+
+    closed = lambda p, row: p * row * jax.random.uniform(key)
+    np.testing.assert_allclose(slope(closed, x, 3 * gain * x), 3, rtol=1e-5)
+    drawn, y = lambda p, key: p * jax.random.normal(key), 3 * jax.vmap(jax.random.normal)(keys)
+    np.testing.assert_allclose(slope(drawn, keys, y), 3, rtol=1e-5)
+    np.testing.assert_allclose(
+        ipmfilter.fit(ipmfilter.kalman(), drawn, 0.0, keys, y).params, 3, rtol=1e-5
+    )

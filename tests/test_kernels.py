@@ -1,12 +1,13 @@
 """Every kernel against the printed recursion, in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from ipmfilter.backend import shaped_for
 from ipmfilter.covariance.diffuse import Diffuse
 from ipmfilter.covariance.full import Full, Streaming
 from ipmfilter.kernels import precision, reference
@@ -40,15 +41,10 @@ def streaming(open_root):
     return run
 
 
-def by_block(form, rows, number=0):
-    sound, seen, finish = form.block_kernels()[number](rows)
+def by_block(form, rows, number=0, chunk=None):
+    sound, seen, finish = form.block_kernels(chunk)[number](rows)
     assert sound
     return *finish(), seen
-
-
-def in_chunks(form, rows):
-    with shaped_for("gpu"):
-        return by_block(form, rows)
 
 
 KERNELS = {  # and the rows, outputs and parameters that select them
@@ -58,8 +54,8 @@ KERNELS = {  # and the rows, outputs and parameters that select them
     "unrolled": (streaming(lambda root, _: Unrolled.open(root)), 12, 1, 3),
     "gram": (by_block, 12, 3, 25),
     "lanes": (by_block, 150, 1, 4),
-    "chunks": (in_chunks, 150, 1, 4),
-    "chunks of long rows": (in_chunks, 50, 3, 40),
+    "chunks": (functools.partial(by_block, chunk=32), 150, 1, 4),
+    "chunks of long rows": (functools.partial(by_block, chunk=13), 50, 3, 40),
 }
 
 

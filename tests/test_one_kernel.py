@@ -48,6 +48,8 @@ def test_default_options_get_the_kernel_and_the_same_answer(name):
 
 
 def test_a_model_that_the_kernel_cannot_take_gets_the_same_answer():
+    empty = seeds(ipmfilter.sgd(0.1), lambda p, x: p @ x + p[:0] @ x[:0])
+    assert KERNEL not in lowered_for_cuda(empty, X, Y)
     run = seeds(ekf(), lambda p, x: lax.erf(p @ x))
     assert KERNEL not in lowered_for_cuda(run, X, Y)
     assert_same_on_both(run, X, Y)
@@ -56,6 +58,21 @@ def test_a_model_that_the_kernel_cannot_take_gets_the_same_answer():
 def test_a_gradient_gets_the_same_answer():
     loss = lambda noise: jnp.sum(seeds(ekf(noise_var=noise, prior_var=1.0))(X[3:], Y[3:])[0] ** 2)
     assert_same_on_both(jax.value_and_grad(loss), 0.5)
+
+
+def test_derivatives_of_a_plain_optimizer_beside_data_that_has_none():
+    x = np.abs(X[3:]) * (np.arange(40) != 3)[:, None].astype(np.float32)
+    loss = lambda rate: seeds(ipmfilter.sgd(rate), lambda p, x: p @ jnp.sqrt(x))(x, Y[3:])[0].sum()
+    assert_same_on_both(lambda rate: (jax.grad(loss)(rate), jax.jacfwd(loss)(rate)), 0.1)
+
+
+def test_rows_that_the_runs_share_are_not_copied_for_each():
+    def run(rate):
+        return fit(ipmfilter.sgd(rate), jnp.dot, jnp.zeros(2), X[0], Y[0]).params
+
+    rates = np.linspace(0, 0.1, 300, dtype=np.float32)
+    assert "40x2x128xf32" in lowered_for_cuda(jax.vmap(run), rates)
+    assert_same_on_both(jax.vmap(run), rates)
 
 
 def test_a_sweep_over_seeds_and_a_grid():
@@ -81,9 +98,13 @@ def test_the_kernel_itself_under_the_interpreter(monkeypatch):
     def step(carry, item):
         total, count = carry
         total = lax.while_loop(lambda t: jnp.max(t) > 1, lambda t: t / 2, total + jnp.tanh(item))
-        return (total, count + (item[0] > 0)), (total @ item, item[1] < 0)
+        return (total, count + (item[0] > 0)), (
+            total @ item + jnp.asarray(X[0, 0]) @ item,
+            item[1] < 0,
+        )
 
-    run = lambda scan: jax.vmap(lambda items: scan(step, (jnp.zeros(2), 0), items))(X[:, :4])
+    many = np.tile(X[:, :4], (22, 1, 1))  # two blocks of runs
+    run = lambda scan: jax.vmap(lambda items: scan(step, (jnp.zeros(2), 0), items))(many)
     monkeypatch.setattr(kernel, "in_xla", kernel.in_one_kernel)
     with mosaic_gpu.force_gpu_interpret_mode():
         got = run(scan)

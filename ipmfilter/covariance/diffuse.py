@@ -111,13 +111,14 @@ class Diffuse(NamedTuple):
         belief, seen = lax.scan(diffuse.observe, start, singles)
         return Diffuse(*belief[:4]), belief.mean, transposed(seen)
 
-    def block_kernels(self) -> list[Callable[[Observations], Attempt]]:
-        return [self._finite_block] + [self._opening_block] * (len(self.root) >= _OPENS_BLOCKS_FROM)
+    def block_kernels(self, chunk: int | None = None) -> list[Callable[[Observations], Attempt]]:
+        opening = [self._opening_block] * (len(self.root) >= _OPENS_BLOCKS_FROM)
+        return [lambda rows: self._finite_block(rows, chunk), *opening]
 
-    def _finite_block(self, rows: Observations) -> Attempt:
+    def _finite_block(self, rows: Observations, chunk: int | None) -> Attempt:
         jacobian = rows.jacobian.reshape(rows.weight.size, -1)
         whitened = Full(self.root).whiten(jacobian)
-        attempt = Full(self.root).attempt(rows, self._masked(whitened), self.free)
+        attempt = Full(self.root).attempt(rows, self._masked(whitened), chunk, self.free)
         seen = attempt.innovations
 
         def against_free() -> tuple[Array, Array]:

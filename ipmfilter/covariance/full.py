@@ -17,7 +17,6 @@ from ipmfilter.sharding import summed
 
 _LANES_UP_TO = 20  # parameters
 LANES_BEYOND = 2 * lanes.LANE_LENGTH  # rows
-_LONGEST_CHUNK = 1024  # in observations
 _REPACKED_BELOW = 128
 
 
@@ -50,9 +49,9 @@ class Full(NamedTuple):
         (root,), shift, seen = reflection.condition(Eager(self.root), row, growth)
         return Full(root) if row.decay is None else Full(root).inflate(growth), shift, seen
 
-    def block_kernels(self) -> list[Callable[[Observations], Attempt]]:
+    def block_kernels(self, chunk: int | None = None) -> list[Callable[[Observations], Attempt]]:
         whiten = lambda rows: self.whiten(rows.jacobian.reshape(rows.weight.size, -1))
-        return [lambda rows: self.attempt(rows, whiten(rows))]
+        return [lambda rows: self.attempt(rows, whiten(rows), chunk)]
 
     def attempt_in_sum(self, rows: Observations) -> Attempt:
         """For rows that need no turn of their own; see `precision.in_sum`."""
@@ -75,17 +74,21 @@ class Full(NamedTuple):
 
         return Attempt(found.sound, found.seen, finish)
 
-    def attempt(self, rows: Observations, whitened: Array, idle: Array | None = None) -> Attempt:
-        """A block by matrix products. The root's `idle` rows see nothing, and stay as they are."""
+    def attempt(
+        self, rows: Observations, whitened: Array, chunk: int | None, idle: Array | None = None
+    ) -> Attempt:
+        """A block by matrix products, with no loop if it is given a `chunk` of so many rows.
+
+        The root's `idle` rows see nothing, and stay as they are.
+        """
         count, outputs, dimension = rows.jacobian.shape
 
         def keeping_idle(root: Array) -> Full:
             return Full(root if idle is None else jnp.where(idle[:, None], self.root, root))
 
-        chunk = max(1, min(max(dimension, 32), _LONGEST_CHUNK) // outputs)
-        if not is_cpu() and count > max(chunk, block_rows(dimension, outputs)):
+        if chunk is not None and count > chunk:
             return self._factored(precision.in_chunks(whitened, rows, idle, chunk), keeping_idle)
-        if uses_lanes(dimension, outputs) and count > LANES_BEYOND:
+        if chunk is None and uses_lanes(dimension, outputs) and count > LANES_BEYOND:
             ran = lanes.run_lanes(whitened, rows, idle)
             turned = lambda: keeping_idle(jnp.linalg.cholesky(ran.covariance).T @ self.root)
             return Attempt(ran.sound, ran.seen, lambda: (turned(), self.colour(ran.shift)))
@@ -196,6 +199,6 @@ def full(*, max_bytes: int = 2**30) -> Covariance:
 
     Args:
         max_bytes: `init` refuses a larger V. 1 GiB holds 16,384 float32 parameters.
-            A step needs up to three more arrays of that size.
+            A step needs up to three more arrays of that size, and large batches up to 1 GiB.
     """
     return FullCovariance(max_bytes)

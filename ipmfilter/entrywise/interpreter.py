@@ -174,6 +174,8 @@ class Interpreter:
             first = np.moveaxis(array, (*summed, *batched), range(len(summed) + len(batched)))
             return first.reshape(*sizes, -1)
 
+        if not all(factor.size for factor in factors):
+            raise UnsupportedError("an empty array")
         left, right = map(arranged, factors, *dimensions)
         terms = self.apply("mul", left[..., None], right[:, :, None])
         return functools.reduce(functools.partial(self.apply, "add"), terms)

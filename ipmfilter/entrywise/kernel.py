@@ -1,4 +1,7 @@
-"""A step's graph as a loop over time. All arrays here have their entries flat, and runs last."""
+"""A step's graph as a loop over time.
+
+All arrays here have their entries flat, and runs last. One that all runs share has a block of them.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -67,8 +70,9 @@ def _looped(
     return [evaluate.stored(map(known.__getitem__, numbers)) for numbers in step.carried]
 
 
-def in_xla(step: Step, *arrays: Array) -> list[Array]:
+def in_xla(step: Step, runs: int, *given: Array) -> list[Array]:
     """For any device, though far slower than `vmap`."""
+    arrays = [jnp.tile(array, runs // array.shape[-1]) for array in given]
     items = arrays[len(step.fixed) + len(step.carried) :]
     stacked: list[Array] = []
 
@@ -80,19 +84,19 @@ def in_xla(step: Step, *arrays: Array) -> list[Array]:
         stacked.extend(jnp.stack(entries, axis=1) for entries in outputs)
         return end
 
-    evaluate = Evaluator(step.graph, arrays[0].shape[-1], lambda same: same)
+    evaluate = Evaluator(step.graph, runs, lambda same: same)
     final = _looped(step, evaluate, lambda which, place: arrays[which][place], loop)
     return [*map(jnp.stack, final), *stacked]
 
 
-def in_one_kernel(step: Step, *arrays: Array) -> list[Array]:
+def in_one_kernel(step: Step, runs: int, *arrays: Array) -> list[Array]:
     """With the state in registers. The runs are a multiple of `RUNS_A_BLOCK`."""
     from jax.experimental import pallas
     from jax.experimental.pallas import mosaic_gpu as gpu
 
     layout = gpu.Layout.WG_STRIDED((RUNS_A_BLOCK,), vec_size=1)
     evaluate = Evaluator(step.graph, RUNS_A_BLOCK, lambda array: gpu.layout_cast(array, layout))
-    turns, _, runs = arrays[-1].shape
+    turns = len(arrays[-1])
 
     def kernel(*refs: Any) -> None:
         items = refs[len(step.fixed) + len(step.carried) : len(arrays)]
@@ -103,9 +107,10 @@ def in_one_kernel(step: Step, *arrays: Array) -> list[Array]:
         mine = pallas.ds(lax.axis_index("block") * RUNS_A_BLOCK, RUNS_A_BLOCK)
 
         def read(ref: Any, *index: Any) -> Array:
-            where: Any = (ref.at[(*index, mine)],)
+            index += (mine if ref.shape[-1] == runs else pallas.ds(0, RUNS_A_BLOCK),)
+            where: Any = (ref.at[index],)
             if jax.__version_info__ < (0, 12):
-                where = ref, (*index, mine)
+                where = ref, index
             return gpu.load(*where, layout=layout, optimized=False)
 
         def write(refs: Any, values: Any, *index: Any) -> None:

@@ -1,6 +1,7 @@
 """`lax.scan` that becomes one GPU kernel under `vmap`."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 
 from ipmfilter import backend
 from ipmfilter.entrywise import kernel
 from ipmfilter.entrywise.graph import BOOL, FLOAT, INT, Graph, UnsupportedError, storage
 from ipmfilter.entrywise.interpreter import Interpreter, flat
 
-_FEWEST_RUNS, _MOST_PARAMETERS = 2, 10
+_MOST_PARAMETERS = 10
+_MOST_COPIED = 2**26  # entries, to fill a block with runs that share their rows or are few
 
 
-def is_suitable(runs: int, parameters: int, dtype: Any) -> bool:
-    small = parameters <= _MOST_PARAMETERS and dtype == FLOAT
-    return runs >= _FEWEST_RUNS and small and backend.runs_mosaic_gpu()
+def is_suitable(parameters: int, dtype: Any) -> bool:
+    return parameters <= _MOST_PARAMETERS and dtype == FLOAT and backend.runs_mosaic_gpu()
 
 
 def scan(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) -> tuple[Any, Any]:
@@ -41,14 +43,34 @@ def scan(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) ->
         carry, stacked = lax.scan(advance, carry, items)
         return [*carry, *stacked]
 
-    def side_by_side(*arguments: list[Array]) -> list[Array]:
-        return _in_kernel(step, kept, jax.eval_shape(jax.vmap(plain), *arguments), *arguments)
+    def side_by_side(runs: int, own: Any, *arguments: list[Array]) -> list[Array]:
+        if not any(jax.tree.leaves(own)):
+            return plain(*arguments)
+        vmapped = jax.vmap(plain, jax.tree.map(lambda is_own: 0 if is_own else None, own))
+        pairs = zip(arguments[2], own[2], strict=True)
+        widened = sum(array.size for array, is_own in pairs if not is_own) * kernel.RUNS_A_BLOCK
+        widened += sum(array.size for array in arguments[2]) * (kernel.RUNS_A_BLOCK // runs)
+        if widened > _MOST_COPIED:
+            return vmapped(*arguments)
+        return _in_kernel(step, kept, jax.eval_shape(vmapped, *arguments), own, arguments)
 
-    batching = custom_vmap(plain)
-    batching.def_vmap(functools.partial(_over_runs, _merging(side_by_side)))
-    whole = jax.custom_jvp(batching)
-    whole.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    whole = jax.custom_jvp(_batchable(side_by_side, 1, jax.tree.map(lambda _: False, arguments)))
+    whole.defjvp(functools.partial(_plain_derivative, plain), symbolic_zeros=True)
     return jax.tree.unflatten(jax.tree.structure(shapes), whole(*arguments))
+
+
+def _plain_derivative(plain: Callable[..., list[Array]], primals: Any, tangents: Any) -> Any:
+    leaves, structure = jax.tree.flatten(primals)
+    slopes = dict(enumerate(structure.flatten_up_to(tangents)))
+    moving = {n: slope for n, slope in slopes.items() if not isinstance(slope, SymbolicZero)}
+
+    def of_moving(moved: dict[int, Array]) -> list[Array]:
+        return plain(*structure.unflatten((dict(enumerate(leaves)) | moved).values()))
+
+    outputs, changes = jax.jvp(of_moving, ({n: leaves[n] for n in moving},), (moving,))
+    # `vmap` must find each output to differ between runs, as it does from the kernel.
+    tie = jnp.any(jnp.concatenate([leaf.ravel()[:1] != leaf.ravel()[:1] for leaf in leaves]))
+    return [lax.select(tie, output, output) for output in outputs], changes
 
 
 def _step_of(jaxpr: Any, fixed: int, carried: int) -> tuple[kernel.Step, list[bool]]:
@@ -86,21 +108,31 @@ def _step_of(jaxpr: Any, fixed: int, carried: int) -> tuple[kernel.Step, list[bo
 
 
 def _in_kernel(
-    step: kernel.Step, kept: list[bool], shapes: Any, fixed: Any, carry: Any, items: Any
+    step: kernel.Step, kept: list[bool], shapes: Any, own: Any, arguments: Any
 ) -> list[Array]:
-    runs = len(items[0])
+    runs, (fixed, carry, items) = len(shapes[0]), arguments
+    widen = lambda array, is_own, size: array if is_own else lax.broadcast(array, (size,))
+    carry = [widen(*pair, runs) for pair in zip(carry, own[1], strict=True)]
 
-    def runs_last(array: Array, leading: int) -> Array:
+    def runs_last(array: Array, is_own: bool, leading: int) -> Array:
+        """What all runs share is copied for one block of them only."""
+        array = widen(array, is_own, 1)
         array = array.reshape(*array.shape[:leading], -1).astype(storage(array.dtype))
-        padding = [(0, 0)] * leading + [(0, -runs % kernel.RUNS_A_BLOCK)]
+        padding = [(0, 0)] * leading + [(0, -len(array) % kernel.RUNS_A_BLOCK)]
         return jnp.pad(jnp.moveaxis(array, 0, -1), padding, mode="edge")
 
-    arrays = [(array, 1) for array in fixed + carry] + [(array, 2) for array in items]
+    arrays = zip(
+        fixed + carry + items,
+        own[0] + [True] * len(carry) + own[2],
+        [1] * len(fixed + carry) + [2] * len(items),
+        strict=True,
+    )
+    width = runs + -runs % kernel.RUNS_A_BLOCK
     results = iter(
         lax.platform_dependent(
             *(runs_last(*one) for one, wanted in zip(arrays, kept, strict=True) if wanted),
-            cuda=functools.partial(kernel.in_one_kernel, step),
-            default=functools.partial(kernel.in_xla, step),
+            cuda=functools.partial(kernel.in_one_kernel, step, width),
+            default=functools.partial(kernel.in_xla, step, width),
         )
     )
 
@@ -113,21 +145,25 @@ def _in_kernel(
     return ends + [runs_first(like) for like in shapes[len(carry) :]]
 
 
-def _over_runs(function: Any, size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
-    spread = lambda array, is_own: array if is_own else lax.broadcast(array, (size,))
-    outputs = function(*jax.tree.map(spread, arguments, tuple(batched)))
-    return outputs, [True] * len(outputs)
+def _batchable(function: Callable[..., list[Array]], runs: int, own: Any) -> Callable[..., Any]:
+    """`function(runs, own, *arguments)`, where each further `vmap` adds to the runs.
 
+    The arrays that `own` marks have a first axis of runs. If any has, so have the outputs.
+    """
+    batchable = custom_vmap(functools.partial(function, runs, own))
+    inner = (runs,) if any(jax.tree.leaves(own)) else ()
 
-def _merging(function: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
-    """Under another `vmap`, both axes are runs."""
-    merging = custom_vmap(function)
+    @batchable.def_vmap
+    def merged(size: int, batched: Any, *arguments: Any) -> tuple[list[Array], list[bool]]:
+        def join(array: Array, is_own: bool, is_batched: bool) -> Array:
+            if not (is_own or is_batched):
+                return array
+            shape = array.shape[is_own + is_batched :]
+            array = array.reshape(size if is_batched else 1, runs if is_own else 1, *shape)
+            return jnp.broadcast_to(array, (size, runs, *shape)).reshape(size * runs, *shape)
 
-    def merged(*arguments: Any) -> list[Array]:
-        outer, inner = arguments[-1][0].shape[:2]
-        join = lambda array: array.reshape(outer * inner, *array.shape[2:])
-        outputs = merging(*jax.tree.map(join, arguments))
-        return [array.reshape(outer, inner, *array.shape[1:]) for array in outputs]
+        whole = _batchable(function, size * runs, jax.tree.map(operator.or_, own, tuple(batched)))
+        outputs = whole(*jax.tree.map(join, arguments, own, tuple(batched)))
+        return [one.reshape(size, *inner, *one.shape[1:]) for one in outputs], [True] * len(outputs)
 
-    merging.def_vmap(functools.partial(_over_runs, merged))
-    return merging
+    return batchable

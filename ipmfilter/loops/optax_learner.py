@@ -72,7 +72,6 @@ class OptaxLearner:
         likelihood: Likelihood,
         *,
         resumed: bool,
-        runs: int,
     ):
         self.optimizer = optimizer
         self.model, self.likelihood, self.step_rows = data.model, likelihood, batch_size
@@ -82,9 +81,7 @@ class OptaxLearner:
         wide = any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(params))
         self.dtype = jnp.float64 if wide else jnp.float32
         size = sum(leaf.size for leaf in jax.tree.leaves(params))
-        self.scan: Any = (
-            entrywise.scan if entrywise.is_suitable(runs, size, self.dtype) else lax.scan
-        )
+        self.scan: Any = entrywise.scan if entrywise.is_suitable(size, self.dtype) else lax.scan
 
     def segment(self, carry: Any, rows: Batch) -> tuple[Any, Report]:
         def one_step(carry: Any, item: Any) -> tuple[Any, Report]:

@@ -16,6 +16,7 @@ from ipmfilter.state import FilterState
 
 _DEFERRED_FROM, _DEFERRED_ON_ACCELERATORS_FROM = 256, 2048  # where the root leaves the cache
 _OBSERVATIONS_A_REVIEW = 32
+_MANY_RUNS = 256
 _UNROLLED_RUNS = 64
 _UNROLLED_UP_TO = 8
 
@@ -49,8 +50,9 @@ def choose_pace(
     size, judges = len(state.mean), options.outlier_threshold is not None
     # These parts factor matrices at times, which a thread of its own cannot.
     factors = options.drifts or judges or options.forgetting is not None or state.held is not None
-    by_rows = (batch_size == 1 or plan.exact) and not factors
-    if by_rows and entrywise.is_suitable(runs, size, state.mean.dtype):
+    # A few long series of a linear model are quicker with no loop over rows.
+    by_rows = runs >= min(most_rows // 32, _MANY_RUNS) if plan.exact else batch_size == 1
+    if by_rows and runs > 1 and not factors and entrywise.is_suitable(size, state.mean.dtype):
         return Pace(1, in_one_kernel=True)
     if options.drifts or not state.covariance.exact:
         return Pace(batch_size)

@@ -117,11 +117,7 @@ def run(
                 mode="promise_in_bounds"
             )
         last = (segments - 1) * stride
-        tail = jnp.pad(
-            leaf[last:],
-            [(0, last + length - visits)] + [(0, 0)] * (leaf.ndim - 1),
-            constant_values=1,
-        )
+        tail = jnp.concatenate([leaf[last:], lax.broadcast(leaf[-1], (last + length - visits,))])
         return (
             tail
             if segments == 1
@@ -194,14 +190,7 @@ def _learner(
     if options is None:
         state = state if resumed else loop.optimizer.value.init(params)
         return OptaxLearner(
-            loop.optimizer.value,
-            params,
-            state,
-            data,
-            batch_size,
-            packed.unpack(),
-            resumed=resumed,
-            runs=loop.runs,
+            loop.optimizer.value, params, state, data, batch_size, packed.unpack(), resumed=resumed
         )
     state = state if resumed else initial_state(options, params)
     most_rows = min(visits, (loop.record_every or visits) * batch_size)

@@ -16,9 +16,8 @@ from ipmfilter.model.linearise import Model, outputs_a_target
 def row_like(model: Model, params: PyTree, inputs: PyTree) -> PyTree:
     """The shapes and dtypes of a row as the model gets it."""
     leaves, structure = jax.tree.flatten(inputs)
-    leaves = [
-        jax.ShapeDtypeStruct(a.shape[1:], jax.dtypes.canonicalize_dtype(a.dtype)) for a in leaves
-    ]
+    narrowed = lambda dtype: jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+    leaves = [jax.ShapeDtypeStruct(a.shape[1:], narrowed(a.dtype)) for a in leaves]
     wide = any(getattr(leaf, "dtype", None) == jnp.float64 for leaf in jax.tree.leaves(params))
     for index, leaf in enumerate(leaves):
         if jnp.issubdtype(leaf.dtype, jnp.floating) and not (wide and leaf.dtype == jnp.float32):
