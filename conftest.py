@@ -17,6 +17,13 @@ def float64():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _quick_compilation(request):
+    """Most of the suite's time is compilation, and over a third of that is LLVM's optimiser."""
+    is_quick = request.node.get_closest_marker("optimised") is None
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     yield

@@ -73,7 +73,7 @@ def _traced_in_float64(function: Callable[[], T]) -> T:
 
 def _lowered(function: Callable[..., T], *examples: Any) -> Callable[..., T]:
     shapes = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=jax.typeof(a).weak_type),
+        lambda a: jax.ShapeDtypeStruct(jnp.shape(a), a.dtype, weak_type=jax.typeof(a).weak_type),
         examples,
     )
     try:

@@ -145,6 +145,7 @@ def two_hosts(folder):
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
     if len(sys.argv) == 2:
         jax.config.update("jax_num_cpu_devices", 2)
     else:

@@ -102,6 +102,7 @@ def patch(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("ulps", [-2, 2])
 def test_biased_division_and_roots_do_not_add_up(patch, ulps):
     def biased(bind, *arguments, **options):

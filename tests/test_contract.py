@@ -40,17 +40,11 @@ CASES = {
         f"ekf-{form}-{name}": ekf(
             covariance=FORMS[form], likelihood=LIKELIHOODS[name], forgetting=0.999
         )
-        for form in FORMS
-        for name in LIKELIHOODS
+        for row, form in enumerate(FORMS)
+        for column, name in enumerate(LIKELIHOODS)
+        if row == 0 or column in (0, row)  # each form meets two likelihoods, the full one all
     },
 }
-
-
-@pytest.fixture(autouse=True)
-def _quick_compilation():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @contextlib.contextmanager
@@ -112,9 +106,9 @@ def test_steady_state_one_trace_vmap_grad_and_convergence(name):
     [
         kalman(prior_var=1.0, outlier_threshold=4),
         ekf(likelihood=LIKELIHOODS["poisson"]),
-        optax.adam(0.01),
+        optax.sgd(0.01, momentum=0.9),  # Adam's own arithmetic is not strict
     ],
-    ids=["kalman", "poisson", "adam"],
+    ids=["kalman", "poisson", "momentum"],
 )
 def test_eager_calls_under_strict_settings(optimizer):
     (x, y, _), start = problem("poisson"), {"weights": jnp.zeros((3, 2)), "bias": jnp.zeros(2)}

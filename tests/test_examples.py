@@ -10,6 +10,8 @@ import pytest
 from ipmfilter.experiments.cli import main
 from tests.support import ROOT
 
+pytestmark = pytest.mark.optimised
+
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 PAGES = [
     page

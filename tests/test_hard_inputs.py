@@ -11,6 +11,8 @@ import ipmfilter
 from ipmfilter import ekf, fit, ipm, kalman, posterior
 from tests import oracles
 from tests.support import (
+
+pytestmark = pytest.mark.optimised
     TOY_COV,
     TOY_MEAN,
     TOY_X,

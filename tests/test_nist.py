@@ -6,6 +6,8 @@ from benchmarks import nist
 from ipmfilter import kalman
 from tests.support import by_fit, by_update, reference_data
 
+pytestmark = pytest.mark.optimised
+
 
 def test_linear_sets_are_within_a_digit_of_batch_qr(float64):
     cases = [nist.read(path) for path in sorted(reference_data("nist/linear").glob("*.dat"))]
