@@ -11,8 +11,6 @@ import ipmfilter
 from ipmfilter import ekf, fit, ipm, kalman, posterior
 from tests import oracles
 from tests.support import (
-
-pytestmark = pytest.mark.optimised
     TOY_COV,
     TOY_MEAN,
     TOY_X,
@@ -26,6 +24,8 @@ pytestmark = pytest.mark.optimised
     regression,
     tanh_model,
 )  # fmt: skip
+
+pytestmark = pytest.mark.optimised
 
 CLOSED_FORMS = {
     "cancellation": (1.0, 1e8, [[1.0], [1]], [1.0, 3], [2], [[0.5]]),

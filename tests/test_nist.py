@@ -1,6 +1,7 @@
 """NIST's certified regressions."""
 
 import numpy as np
+import pytest
 
 from benchmarks import nist
 from ipmfilter import kalman

@@ -109,7 +109,7 @@ def in_one_kernel(step: Step, runs: int, *arrays: Array) -> list[Array]:
         def read(ref: Any, *index: Any) -> Array:
             index += (mine if ref.shape[-1] == runs else pallas.ds(0, RUNS_A_BLOCK),)
             where: Any = (ref.at[index],)
-            if jax.__version_info__ < (0, 12):
+            if jax.__version_info__ < (0, 11, 2):
                 where = ref, index
             return gpu.load(*where, layout=layout, optimized=False)
 
