@@ -23,6 +23,8 @@ MaybeNone = Any
 FUSED_LENGTH = 16
 # From here on, JAX 0.10 would hand that sum to a library that is slow on short rows.
 _MANY_ROWS = 256
+# To sum longer columns in one go, a GPU may first write out all the terms.
+_LONG_COLUMN = 512
 
 
 @custom_vmap
@@ -142,6 +144,13 @@ def _vector_product(first: Array, second: Array) -> Array:
     return lax.platform_dependent(first, second, cpu=on_cpu, default=jnp.matmul)
 
 
+def matmul(first: Array, second: Array) -> Array:
+    """A GPU's compiler tunes each matrix product for a second or more. A thin one gains nothing."""
+    if is_cpu() or first.ndim != 2 or min(*first.shape, second.shape[1]) > FUSED_LENGTH:
+        return first @ second
+    return jnp.sum(first[:, :, None] * second[None], axis=1)
+
+
 def matvec(matrix: Array, vector: Array) -> Array:
     """Contracts the last axis of `matrix` with `vector`."""
     if is_cpu() and vector.size <= FUSED_LENGTH and matrix.size >= _MANY_ROWS * vector.size:
@@ -154,6 +163,9 @@ def matvec(matrix: Array, vector: Array) -> Array:
 def vecmat(vector: Array, matrix: Array) -> Array:
     if matrix.size <= FUSED_LENGTH**2 or vector.size == 1:
         return jnp.sum(vector[:, None] * matrix, axis=0)
+    if not is_cpu() and len(vector) > _LONG_COLUMN:
+        terms = in_groups(vector[:, None] * matrix, 2 * math.isqrt(len(vector)))
+        return jnp.sum(lax.optimization_barrier(jnp.sum(terms, axis=1)), axis=0)
     return _vector_product(vector, matrix)
 
 

@@ -10,7 +10,7 @@ from ipmfilter.plan import Plan
 
 JACOBIAN_ENTRIES = 2**24  # the most that are held at once, unless one row has more
 _BLOCKS_FROM, _PARTIAL_BLOCK, _SUMMED_FROM = 8, 32, 48  # in observations
-_LONGEST_CHUNK = 1024  # likewise
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 1024  # likewise
 _LONG = 2048  # rows
 
 
@@ -48,7 +48,7 @@ def grouping(options: Options, plan: Plan, form: Any, outputs: int, count: int) 
 
 
 def _with_no_loop(options: Options, dimension: int, outputs: int, small: int) -> Grouping:
-    observations = min(max(dimension, 32), _LONGEST_CHUNK)
+    observations = min(max(dimension, _SHORTEST_CHUNK), _LONGEST_CHUNK)
     chunk = longest = max(min(observations // outputs, options.fading_rows), small)
     if dimension <= 2 * _LONGEST_CHUNK:  # each chunk holds several matrices as large as V
         a_chunk = max(dimension, chunk * outputs) ** 2

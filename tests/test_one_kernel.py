@@ -118,3 +118,10 @@ def test_a_stand_in_is_as_accurate_as_the_function(name):
     exact = {"logistic": lambda x: 1 / (1 + np.exp(-x))}.get(name) or getattr(np, name)
     with np.errstate(all="ignore"):
         assert_allclose(jax.jit(STAND_INS[name])(x), exact(np.float64(x)), rtol=1e-6)
+
+
+def test_the_stand_in_for_division_is_within_rounding():
+    sizes = np.r_[0, np.geomspace(1e-15, 1e15, 300), 1, np.inf, np.nan]
+    x, y = np.float32(np.meshgrid(np.r_[sizes, -sizes], np.r_[sizes, -sizes]))
+    with np.errstate(all="ignore"):
+        assert_allclose(jax.jit(STAND_INS["div"])(x, y), np.float64(x) / y, rtol=1.3e-7)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import divide, norm, rarely, root_or_zero
+from ipmfilter.control import divide, matmul, norm, rarely, root_or_zero
 from ipmfilter.covariance.full import Full
 from ipmfilter.kernels import diffuse
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations, transposed
@@ -144,7 +144,7 @@ class Diffuse(NamedTuple):
             def corrected() -> Array:
                 errors = jnp.where(self.free[None], whitened, 0)
                 errors *= (seen.weight * rows.ages()).reshape(-1, 1)
-                return full.root - errors.T @ form.colour(form.whiten(jacobian))
+                return full.root - matmul(errors.T, form.colour(form.whiten(jacobian)))
 
             root = rarely(excess > _NOTICEABLE_EXCESS, corrected, lambda: full.root)
             return form._replace(root=root), shift

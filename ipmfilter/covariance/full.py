@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ipmfilter.backend import is_cpu
-from ipmfilter.control import matvec, scan_where, vecmat
+from ipmfilter.control import matmul, matvec, scan_where, vecmat
 from ipmfilter.covariance.form import Covariance
 from ipmfilter.kernels import gram, lanes, precision, reflection
 from ipmfilter.kernels.observations import Attempt, Innovations, Observations
@@ -30,12 +30,12 @@ class Full(NamedTuple):
         if vectors.size == len(self.root):
             return matvec(self.root, vectors.ravel()).reshape(vectors.shape)
         if len(self.root) < _REPACKED_BELOW or not is_cpu():
-            return vectors @ self.root.T
+            return matmul(vectors, self.root.T)
         # In this order a CPU repacks the vectors for its kernel, and not the far larger root.
         return jnp.moveaxis(lax.optimization_barrier(jnp.inner(self.root, vectors)), 0, -1)
 
     def colour(self, vectors: Array) -> Array:
-        return vecmat(vectors, self.root) if vectors.ndim == 1 else vectors @ self.root
+        return vecmat(vectors, self.root) if vectors.ndim == 1 else matmul(vectors, self.root)
 
     def variances(self) -> Array:
         return jnp.sum(self.root**2, axis=0)
@@ -98,7 +98,7 @@ class Full(NamedTuple):
         def finish() -> tuple[Full, Array]:
             coloured = self.colour(whitened)
             downdate = block.downdate(jnp.eye(len(whitened), dtype=whitened.dtype))
-            form = Full(gram.subtract_product(self.root, whitened, downdate @ coloured))
+            form = Full(gram.subtract_product(self.root, whitened, matmul(downdate, coloured)))
             if rows.decay is not None:
                 form = keeping_idle(form.inflate(rows.growth()[-1]).root)
             return form, vecmat(block.coefficients, coloured)

@@ -20,7 +20,6 @@ NATIVE: dict[str, tuple[Callable[..., Any], Callable[..., Array]]] = {
     "add": (np.add, lax.add),
     "and": (np.bitwise_and, lax.bitwise_and),
     "cos": (np.cos, lax.cos),
-    "div": (np.divide, lax.div),
     "eq": (np.equal, lax.eq),
     "exp": (np.exp, lax.exp),
     "ge": (np.greater_equal, lax.ge),
@@ -47,6 +46,15 @@ def _sqrt(x: Array) -> Array:
     inverse = lax.rsqrt(x)
     rough = x * inverse
     return jnp.where((x == 0) | (x == jnp.inf), x, rough + (x - rough * rough) * inverse / 2)
+
+
+def _div(x: Array, y: Array) -> Array:
+    """The compiler's own division branches, which keeps a thread from overlapping its work."""
+    root = lax.rsqrt(jnp.abs(y))
+    signed = jnp.where(lax.rsqrt(y) >= 0, root, -root)  # true to the sign of a zero
+    rough = x * signed * root
+    refined = rough + (x - rough * y) * signed * root
+    return jnp.where(refined == refined, refined, rough)
 
 
 def _log1p(x: Array) -> Array:
@@ -77,6 +85,7 @@ def _integer_pow(x: Array, y: int) -> Array:
 STAND_INS: dict[str, Callable[..., Array]] = {
     "add_any": jnp.add,
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
+    "div": _div,
     "expm1": _expm1,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,

@@ -91,9 +91,9 @@ class Interpreter:
             return self._window(inputs[0], inputs[1:], out.shape)
         if name in ("gather", "scatter", "dynamic_update_slice"):
             return self._at_known_places(equation, inputs)
-        if name in NATIVE and (name != "div" or out.dtype == FLOAT):
+        if name in NATIVE:
             return self.apply(name, *inputs)
-        if name not in STAND_INS:
+        if name not in STAND_INS or (name == "div" and out.dtype != FLOAT):
             raise UnsupportedError(name)
         extra = [options["y"]] if "y" in options else []
         shapes = (jax.ShapeDtypeStruct(out.shape, atom.aval.dtype) for atom in equation.invars)

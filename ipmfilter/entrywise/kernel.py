@@ -113,18 +113,22 @@ def in_one_kernel(step: Step, runs: int, *arrays: Array) -> list[Array]:
                 where = ref, index
             return gpu.load(*where, layout=layout, optimized=False)
 
+        def item(time: Array | int) -> list[list[Array]]:
+            return [[read(ref, time, place) for place in range(ref.shape[1])] for ref in items]
+
         def write(refs: Any, values: Any, *index: Any) -> None:
             for ref, entries in zip(refs, values, strict=True):
                 for place, entry in enumerate(entries):
                     ref[(*index, place, mine)] = entry
 
         def loop(turn: Turn, start: list[Array]) -> list[Array]:
-            def advance(time: Array, carry: list[Array]) -> list[Array]:
-                carry, outputs = turn(carry, lambda which, place: read(items[which], time, place))
+            def advance(time: Array, last: Any) -> Any:
+                following = item(jnp.minimum(time + 1, turns - 1))  # arrives during this turn
+                carry, outputs = turn(last[0], lambda which, place: last[1][which][place])
                 write(stacks, outputs, time)
-                return carry
+                return carry, following
 
-            return lax.fori_loop(0, turns, advance, start)
+            return lax.fori_loop(0, turns, advance, (start, item(0)))[0]
 
         write(finals, _looped(step, evaluate, lambda which, place: read(refs[which], place), loop))
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from ipmfilter.backend import is_cpu
-from ipmfilter.control import matvec, root_or_zero, squared_norm, vecmat
+from ipmfilter.control import matmul, matvec, root_or_zero, squared_norm, vecmat
 from ipmfilter.kernels.observations import Innovations, Observations
 
 _UNTHREADED_ENTRIES = 512
@@ -42,13 +42,13 @@ def solve_lower(lower: Array, right: Array, transposed: bool = False) -> Array:
 
 def subtract_product(matrix: Array, lefts: Array, rights: Array) -> Array:
     """matrix - leftsᵀ rights. The transpose is made first, for a faster kernel on CPUs."""
-    return matrix - (lax.optimization_barrier(lefts.T) if is_cpu() else lefts.T) @ rights
+    return matrix - matmul(lax.optimization_barrier(lefts.T) if is_cpu() else lefts.T, rights)
 
 
 def gram(vectors: Array) -> Array:
     if len(vectors) == 1:
         return squared_norm(vectors)[None]
-    return vectors @ vectors.T
+    return matmul(vectors, vectors.T)
 
 
 def product(square: Array, vectors: Array) -> Array:

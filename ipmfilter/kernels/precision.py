@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ipmfilter.control import divide, in_groups, matvec, root_or_zero, ungrouped
+from ipmfilter.control import divide, in_groups, matmul, matvec, root_or_zero, ungrouped
 from ipmfilter.kernels import gram
 from ipmfilter.kernels.observations import Innovations, Observations
 from ipmfilter.sharding import summed
@@ -31,7 +31,7 @@ class Factored(NamedTuple):
 def normal_equations(whitened: Array, residual: Array, weight: Array) -> Array:
     """[WᵀW | Wᵀr], of shape (d, d + 1)."""
     weighted = whitened.T * weight[None]
-    return jnp.column_stack([weighted @ whitened, matvec(weighted, residual)])
+    return jnp.column_stack([matmul(weighted, whitened), matvec(weighted, residual)])
 
 
 def _prior(like: Array) -> Array:
@@ -90,9 +90,12 @@ def in_chunks(whitened: Array, rows: Observations, idle: Array | None, length: i
 
     fades, sums = jax.vmap(totals)(chunks)
     identity = _prior(sums[0])
-    parts = jnp.concatenate([0 * fades[:1], fades]), jnp.concatenate([identity[None], sums])
-    chain = lambda early, late: (early[0] * late[0], early[1] * late[0] + late[1])
-    normals = lax.associative_scan(chain, parts)[1]
+    sums = jnp.concatenate([identity[None], sums])
+    if rows.decay is None:
+        normals = jnp.cumsum(sums, axis=0)
+    else:
+        chain = lambda early, late: (early[0] * late[0], early[1] * late[0] + late[1])
+        normals = lax.associative_scan(chain, (jnp.concatenate([0 * fades[:1], fades]), sums))[1]
     if idle is not None:
         normals = jnp.where(idle[None, :, None], identity[None], normals)
 
