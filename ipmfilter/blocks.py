@@ -111,7 +111,7 @@ def _learn(
         state = state._replace(mean=setting.point)
     if plan.noise == "running":
         estimate = noise.learn_running(
-            state.noise, learned.innovations, rows.share, options.forgetting, floor
+            state, learned.innovations, rows.share, options.forgetting, floor
         )
         state = state._replace(noise=estimate)
     if plan.prior == "diffuse" and state.opposed is not None:
@@ -219,6 +219,8 @@ def _tries(
         sound, seen, finish = kernel(linear)
         if form.exact:
             sound &= _is_uneventful(setting, state, rows, linear, seen)
+        if sizes.in_sum and plan.noise == "running":  # gaps may have left a small batch
+            sound &= jnp.sum(linear.weight > 0) >= noise.large_batch(layout.size)
         may_move = jnp.array(False)
         if plan.safeguards:
             may_move = ~is_newton & (

@@ -9,7 +9,7 @@ from ipmfilter.parts import noise
 from ipmfilter.plan import Plan
 
 JACOBIAN_ENTRIES = 2**24  # the most that are held at once, unless one row has more
-_BLOCKS_FROM, _PARTIAL_BLOCK, _SUMMED_FROM = 8, 32, 48  # in observations
+_BLOCKS_FROM, _PARTIAL_BLOCK = 8, 32  # in observations
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 1024  # likewise
 _LONG = 2048  # rows
 
@@ -35,7 +35,7 @@ def grouping(options: Options, plan: Plan, form: Any, outputs: int, count: int) 
     # Here a block's end is part of the method, so it is the same on every backend.
     if plan.safeguards or (options.forgetting is not None and not plan.exact):
         return Grouping((_LONG if has_lanes else small,), few)
-    is_large = count * outputs >= max(dimension / 2, _SUMMED_FROM)
+    is_large = count * outputs >= noise.large_batch(dimension)
     if is_large and _sums_suffice(options, plan, outputs):
         return Grouping((count, small), few, in_sum=True)
     if not is_cpu():

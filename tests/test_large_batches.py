@@ -37,7 +37,7 @@ def test_summing_changes_neither_the_learned_noise_nor_the_evidence(float64, mon
         return result.params, result.state.noise.variance, result.log_evidence
 
     summed = run()
-    monkeypatch.setattr(grouping, "_SUMMED_FROM", 10**9)
+    monkeypatch.setattr(grouping, "_sums_suffice", lambda *_: False)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8), summed, run())
 
 

@@ -27,6 +27,7 @@ SLOTS = 32
 # A running estimate weighs observation t by t to this power, which buries the early errors.
 _RECENCY = 2.0
 _FAR_BELOW, _GUESS_LASTS = 100.0, 5.0
+_LEAST_LARGE_BATCH = 48  # observations
 
 
 class Noise(NamedTuple):
@@ -288,27 +289,37 @@ def log_evidence(seen: Innovations, pooled: bool) -> Array:
     return -0.5 * jnp.sum(jnp.where(finite, cost, 0))
 
 
-def learn_running(
-    noise: Noise, seen: Innovations, share: Array, forgetting: Array | None, floor: Array
-) -> Noise:
-    """λ = Σ r² / Σ (1 - leverage), over the residuals r that are left after learning.
+def large_batch(dimension: int) -> int:
+    """From so many observations on, running noise takes a batch's rows for its typical row.
 
-    A batch's rows all count as its typical row, so their order in it does not matter.
+    Their order then does not matter, so they can be summed. On smaller batches that fits worse.
     """
-    gain, observed = seen.weight * seen.variance, seen.weight > 0
+    return max(-(-dimension // 2), _LEAST_LARGE_BATCH)
+
+
+def _as_typical(observed: Array, gain: Array, squares: Array, share: Array) -> list[Array]:
+    """Each output's rows get the same values, which keep the batch's evidence."""
     total = lambda values: by_slot(jnp.sum(jnp.where(observed, values, 0), axis=0))
-    count, squares = (
-        total(jnp.ones_like(gain)),
-        total(seen.weight * seen.innovation**2 / (1 + gain)),
-    )
-    if gain.size == len(count):
-        gain, share = total(gain), share[0]
-    else:
-        gain = jnp.expm1(divide(total(jnp.log1p(gain)), count))
-        share = divide(total(share), count, 1)
+    count = total(jnp.ones_like(gain))
+    mean = lambda values: by_output(divide(total(values), count, 1), gain.shape[1])[None]
+    typical = jnp.expm1(mean(jnp.log1p(gain)))
+    return [typical, mean(squares / (1 + gain)) * (1 + typical), mean(share)]
+
+
+def learn_running(
+    state: FilterState, seen: Innovations, share: Array, forgetting: Array | None, floor: Array
+) -> Noise:
+    """λ = Σ r² / Σ (1 - leverage), over the residuals r that are left after learning."""
+    noise, observed, large = state.noise, seen.weight > 0, large_batch(len(state.mean))
+    rows = [seen.weight * seen.variance, seen.weight * seen.innovation**2, share]
+    if observed.size >= large:
+        pairs = zip(_as_typical(observed, *rows), rows, strict=True)
+        rows = [jnp.where(jnp.sum(observed) >= large, typical, own) for typical, own in pairs]
+    gain, squares, share = rows
+    total = lambda values: by_slot(jnp.sum(jnp.where(observed, values, 0), axis=0))
     # A row from an earlier epoch already has leverage, though less where its Jacobian has moved.
     fresh = jnp.exp(-gain * (1 - share) / share)
-    squares, added = squares / (share * (1 + gain)), count * fresh / (1 + gain)
+    squares, added = total(squares / (1 + gain) / (share * (1 + gain))), total(fresh / (1 + gain))
     variance, counted = noise.variance[: len(added)], noise.totals[0, : len(added)]
     if forgetting is not None:
         counted *= forgetting ** jnp.sum(by_slot(observed), axis=0, dtype=counted.dtype)
