@@ -81,11 +81,12 @@ def _scan(equation: Any, inputs: list[Any]) -> tuple[Sequence[Any], Any]:
 
     def turn(carry: list[Any], items: list[Any]) -> Any:
         outputs, count = _counted(body, [*inputs[: given - carried], *carry, *items])
-        return outputs[:carried], (outputs[carried:], count + TURN * (length > 1))
+        return outputs[:carried], (outputs[carried:], count)
 
     start, reverse = inputs[given - carried : given], equation.params["reverse"]
     carry, (stacked, counts) = lax.scan(turn, start, inputs[given:], length, reverse)
-    return [*carry, *stacked], jnp.sum(counts, axis=0)
+    turns = length // (equation.params["unroll"] or length)
+    return [*carry, *stacked], jnp.sum(counts, axis=0) + TURN * turns * (turns > 1)
 
 
 def main() -> None:

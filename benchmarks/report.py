@@ -74,7 +74,7 @@ class Page:
     def table(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         self._add("", f"| {' | '.join(header)} |", "|" + "---|" * len(header))
         for row in rows:
-            self._add(f"| {' | '.join(map(_cell, row))} |")
+            self._add(f"| {' | '.join(map(cell, row))} |")
 
     def figure(self, figure: Any, caption: str, suffix: str = "") -> None:
         RESULTS.mkdir(exist_ok=True)
@@ -86,7 +86,7 @@ class Page:
         (RESULTS / f"{self.name}.md").write_text("\n".join(self.lines) + "\n")
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     if value is None or isinstance(value, str | int):
         return "–" if value is None else str(value)
     return f"{float(value):,.0f}" if 999.5 <= abs(value) < 1e7 else f"{float(value):.3g}"

@@ -11,7 +11,7 @@ import numpy as np
 
 import ipmfilter
 from benchmarks import peers, workloads
-from benchmarks.report import Page, Timing, best_time, time_compiled, versioned
+from benchmarks.report import Page, Timing, best_time, cell, time_compiled, versioned
 from benchmarks.workloads import Workload
 from ipmfilter.experiments.reproduce import new_figure
 
@@ -126,7 +126,8 @@ def main() -> None:
     page.text(
         "Microseconds a row in float32, with unit prior and noise, and each row's prediction "
         "returned. Ratios above 1 favour ipmfilter; a **bold** ratio misses its goal. *Defaults* "
-        "has no prior and learns the noise. *Share* is 6d² operations a row over the measured "
+        "has no prior and learns the noise; on a GPU the ratios are for it. *Share* is 6d² "
+        "operations a row over the measured "
         f"matrix-product rate, {peak / 1e9:.0f} GFLOP/s; for a large MLP by rows, it is two reads "
         "of the root over the bandwidth measured at that size. *MiB* is XLA's working memory. "
         "*Apart* is the largest difference in any "
@@ -150,12 +151,13 @@ def main() -> None:
         )
         assert apart < 0.02, f"the answers differ by {apart} on {kind} {size}"
         rival = np.nan if fastest is None else others[fastest][0]
-        speedups = rival / own.seconds, hand.seconds / own.seconds
+        judged = own if jax.default_backend() == "cpu" else defaults
+        speedups = rival / judged.seconds, hand.seconds / judged.seconds
         ratios[kind].append((size, *speedups))
         times = (others[name][0] * 1e6 if name in others else None for name in LIBRARIES)
         libraries.append([NAMES[kind], size, *times])
         marked = [
-            f"{r:.3g} ({goal:g})" if r >= goal else f"**{r:.3g}** ({goal:g})"
+            ("{} ({:,g})" if r >= goal else "**{}** ({:,g})").format(cell(r), goal)
             for r, goal in zip(speedups, targets(kind, size), strict=True)
         ]
         least = 8 * size**2 / bandwidth(size) if kind == "mlp" else 6 * size**2 / peak

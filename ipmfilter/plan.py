@@ -29,6 +29,7 @@ class Plan:
             belief. "running" weighs each row by the estimate so far.
         prior: "diffuse" is none at all. The last two are defaults scaled from the data.
         revisits: rows may have been seen in an earlier epoch.
+        calibrated: the caller knows that a default prior has stopped following the rows.
         defers: the caller holds V open over a run of steps, and reviews it afterwards.
     """
 
@@ -44,6 +45,7 @@ class Plan:
     sizes: tuple[int, ...]
     row_shape: tuple[int, ...]
     revisits: bool = True
+    calibrated: bool = False
     defers: bool = False
 
     @property

@@ -152,6 +152,6 @@ def reweight(
         sizes = rows.target**2
     learned, rows = noise.weigh(options, plan, state, rows, sizes, steps)
     state = state._replace(noise=learned)
-    if plan.prior in ("by_feature", "by_leaf"):
+    if plan.prior in ("by_feature", "by_leaf") and not plan.calibrated:
         state = default_prior.calibrate(options, plan, state, rows, sizes)
     return state, epochs.weigh(plan, state, rows), floor

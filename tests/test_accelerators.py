@@ -72,11 +72,11 @@ def test_the_gradient_passes_a_try_that_failed():
         assert_allclose(both(0.95)[1], slope, rtol=0.01)
 
 
-def test_a_network_takes_its_rows_with_no_branch():
+def test_a_network_takes_its_rows_with_no_branch_of_their_own():
     x, y = map(np.float32, regression(640, 50))
     run = lambda x, y: fit(ekf(), tanh_model, jnp.full(50, 0.01), x, np.tanh(1) * y).params
     turns, branches = turns_and_branches(run, x, y)
-    assert turns < 700 and branches == 0
+    assert turns < 300 and branches == 640 // 32  # one for each run of steps
     assert "stablehlo.while" in lowered_for_cuda(run, x, y)
     with shaped_for("gpu"):
         got = jax.jit(run)(x[:64], y[:64])

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ipmfilter.backend import is_cpu
 from ipmfilter.blocks import learn_batch
-from ipmfilter.control import recomputed, saturating_add
+from ipmfilter.control import rarely, recomputed, saturating_add
 from ipmfilter.covariance.full import Streaming
 from ipmfilter.entrywise import scan as entrywise
 from ipmfilter.kernels.roots import Deferred
@@ -20,11 +21,13 @@ from ipmfilter.model.layout import Layout, PyTree
 from ipmfilter.model.linearise import Batch, batch_data, from_batch
 from ipmfilter.optimizers import adapter
 from ipmfilter.options import Options
-from ipmfilter.parts import epochs, prior
+from ipmfilter.parts import default_prior, epochs, prior
 from ipmfilter.parts.initial import resumed_state
-from ipmfilter.plan import make_plan
+from ipmfilter.plan import Plan, make_plan
 from ipmfilter.state import FilterState
 from ipmfilter.step import review
+
+_UNROLL = 4  # steps in a turn of an accelerator's loop
 
 
 class FilterLearner:
@@ -67,8 +70,7 @@ class FilterLearner:
             updates = carry.steps + jnp.minimum(jnp.arange(total), count - 1) // self.batch_size
         may_solve = adapter.may_solve(options, plan, carry)
 
-        @recomputed
-        def one_step(state: FilterState, item: Any) -> tuple[FilterState, tuple[Array, Array]]:
+        def one_step(plan: Plan, state: FilterState, item: Any) -> tuple[FilterState, Any]:
             fields, prepared, updates = item
             problem = from_batch(
                 Batch(rows.model, *fields), layout, options.likelihood, options.jacobian, prepared
@@ -94,7 +96,7 @@ class FilterLearner:
             state, outputs = deferring(state, steps)
         else:
             scan: Any = entrywise.scan if self.pace.in_one_kernel else lax.scan
-            state, outputs = scan(one_step, state, steps)
+            state, outputs = scan(recomputed(functools.partial(one_step, plan)), state, steps)
         state = state if may_solve else prior.leave(plan, state)
         state = state._replace(steps=saturating_add(carry.steps, -(-count // self.batch_size)))
         return state, Report(
@@ -117,15 +119,25 @@ class FilterLearner:
             waiting = state.covariance.waiting._replace(root=matrix)
             return state._replace(covariance=state.covariance._replace(waiting=waiting))
 
-        def advance(state: FilterState, item: Any) -> tuple[FilterState, Any]:
-            state, outputs = one_step(with_matrix(state, constant), item)
-            return with_matrix(state, None), outputs
+        def run(plan: Plan, unroll: int) -> tuple[FilterState, Any]:
+            step = recomputed(functools.partial(one_step, plan))
+
+            def advance(state: FilterState, item: Any) -> tuple[FilterState, Any]:
+                state, outputs = step(with_matrix(state, constant), item)
+                return with_matrix(state, None), outputs
+
+            return lax.scan(advance, with_matrix(state, None), items, unroll=unroll)
 
         noise, form = state.noise, Streaming(opened, jnp.ones((), self.layout.dtype))
         state = state._replace(
             covariance=form, noise=noise.narrowed(math.prod(self.plan.row_shape))
         )
-        state, outputs = lax.scan(advance, with_matrix(state, None), items)
+        if is_cpu():
+            state, outputs = run(self.plan, 1)
+        else:  # every small kernel counts, so one branch stands for those of all the steps
+            settled = dataclasses.replace(self.plan, calibrated=self.plan.prior == "by_leaf")
+            young = settled.calibrated and default_prior.is_young(state)
+            state, outputs = rarely(young, lambda: run(self.plan, 1), lambda: run(settled, _UNROLL))
         form = with_matrix(state, constant).covariance.close()
         state = state._replace(covariance=form, noise=state.noise.widened(noise))
         return review(self.options, self.plan, state), outputs

@@ -73,10 +73,15 @@ def calibrate(
     """Fits the prior to these rows. `sizes` are the squares of their targets and residuals."""
     if plan.prior == "by_feature":
         return _follow_features(options, state, rows)
-    young = state.prior.calibration.rows < CALIBRATION_ROWS
     scaled = lambda _: _scale_leaves(options, plan, state, _trusted(options, state, rows), sizes)
-    unit, calibration = at_times(young, scaled, (state.prior.unit, state.prior.calibration))
+    known = state.prior.unit, state.prior.calibration
+    unit, calibration = at_times(is_young(state), scaled, known)
     return state._replace(prior=state.prior._replace(unit=unit, calibration=calibration))
+
+
+def is_young(state: FilterState) -> Array:
+    """Whether a nonlinear model's prior still follows the rows."""
+    return state.prior.calibration.rows < CALIBRATION_ROWS
 
 
 def _trusted(options: Options, state: FilterState, rows: Rows) -> Rows:
