@@ -42,7 +42,7 @@ def recomputed(function: Function) -> Function:
     return cast(Function, jax.checkpoint(function, prevent_cse=False))
 
 
-def rarely(needed: Array, rare: Callable[[], T], usual: Callable[[], T]) -> T:
+def rarely(needed: Array | bool, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     """`lax.cond` that stays a branch under `vmap`, where `cond` would run both sides.
 
     All runs take `rare` when any needs it, so it must be right for those that do not.
@@ -146,7 +146,8 @@ def _vector_product(first: Array, second: Array) -> Array:
 
 def matmul(first: Array, second: Array) -> Array:
     """A GPU's compiler tunes each matrix product for a second or more. A thin one gains nothing."""
-    if is_cpu() or first.ndim != 2 or min(*first.shape, second.shape[1]) > FUSED_LENGTH:
+    sizes = sorted((*first.shape, second.shape[1]))
+    if is_cpu() or len(sizes) != 3 or sizes[0] > FUSED_LENGTH or sizes[1] > 2 * FUSED_LENGTH:
         return first @ second
     return jnp.sum(first[:, :, None] * second[None], axis=1)
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from ipmfilter.entrywise.elementary import NATIVE
 
-FLOAT, INT, BOOL = map(np.dtype, (np.float32, np.int32, bool))
+FLOAT, INT, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool)
 _MOST_NODES = 30_000
 _PREDICATES = {"eq", "ne", "lt", "le", "gt", "ge"}
 

@@ -61,11 +61,11 @@ def scan(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, items: Any) ->
 
 def _plain_derivative(plain: Callable[..., list[Array]], primals: Any, tangents: Any) -> Any:
     leaves, structure = jax.tree.flatten(primals)
-    slopes = dict(enumerate(structure.flatten_up_to(tangents)))
+    slopes = dict(enumerate(jax.tree.leaves(tangents)))
     moving = {n: slope for n, slope in slopes.items() if not isinstance(slope, SymbolicZero)}
 
     def of_moving(moved: dict[int, Array]) -> list[Array]:
-        return plain(*structure.unflatten((dict(enumerate(leaves)) | moved).values()))
+        return plain(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
 
     outputs, changes = jax.jvp(of_moving, ({n: leaves[n] for n in moving},), (moving,))
     # `vmap` must find each output to differ between runs, as it does from the kernel.
