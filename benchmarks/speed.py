@@ -111,6 +111,11 @@ def bandwidth(size: int) -> float:
     return 32 * 4 * size**2 / time_compiled(chain, jnp.eye(size), jnp.ones(size)).seconds
 
 
+def _against_goal(ratio: float, goal: float) -> str | None:
+    shown = cell(ratio) if ratio >= goal else f"**{cell(ratio)}**"
+    return None if np.isnan(ratio) else f"{shown} ({goal:,g})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = SIZES if jax.default_backend() == "cpu" else GPU_SIZES
@@ -156,10 +161,7 @@ def main() -> None:
         ratios[kind].append((size, *speedups))
         times = (others[name][0] * 1e6 if name in others else None for name in LIBRARIES)
         libraries.append([NAMES[kind], size, *times])
-        marked = [
-            ("{} ({:,g})" if r >= goal else "**{}** ({:,g})").format(cell(r), goal)
-            for r, goal in zip(speedups, targets(kind, size), strict=True)
-        ]
+        marked = map(_against_goal, speedups, targets(kind, size))
         least = 8 * size**2 / bandwidth(size) if kind == "mlp" else 6 * size**2 / peak
         jax.clear_caches()
         return [
